@@ -1,0 +1,1 @@
+"""The kernel's headers, installed with the package because GPU code is compiled when a model is loaded."""

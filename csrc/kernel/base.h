@@ -1,0 +1,69 @@
+// What every other header needs. GPU code is compiled with no standard library, so the kernel uses none.
+#pragma once
+
+#define MK_INLINE inline __attribute__((always_inline))
+#ifdef __CUDACC__
+#define MK_UNROLL _Pragma("unroll")
+#else
+#define MK_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace mk {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+constexpr int kMaxRows = 8;       // positions in one pass: the columns of a matrix instruction
+constexpr int kTileOutputs = 16;  // outputs in one tile: the rows of a matrix instruction
+constexpr int kMaxHeadDim = 256;
+constexpr int kPagePositions = 256;  // positions in one page of the KV cache
+
+// A word that nobody has written yet: two bf16 NaNs that no conversion produces.
+constexpr u32 kEmpty = 0xffffffffu;
+
+template <class T>
+MK_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+MK_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+MK_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+MK_INLINE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Four 32-bit values: the unit of every wide load and store.
+template <class T>
+struct alignas(16) Four {
+  T at[4];
+  MK_INLINE T& operator[](int i) { return at[i]; }
+  MK_INLINE const T& operator[](int i) const { return at[i]; }
+};
+using Words = Four<u32>;
+using Quad = Four<float>;
+
+MK_INLINE Words empty_words() { return {{kEmpty, kEmpty, kEmpty, kEmpty}}; }
+
+template <class To, class From>
+MK_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");
+  To to;
+#ifdef __CUDACC__
+  memcpy(&to, &from, sizeof(To));
+#else
+  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof(To));
+#endif
+  return to;
+}
+
+// A word holds two bf16 values.
+MK_INLINE float low_bf16(u32 pair) { return bit_cast<float>(pair << 16); }
+MK_INLINE float high_bf16(u32 pair) { return bit_cast<float>(pair & 0xffff0000u); }
+
+constexpr float kLargestFloat = 0x1.fffffep127f;
+MK_INLINE float minus_infinity() { return bit_cast<float>(0xff800000u); }
+MK_INLINE bool is_finite(float x) { return (bit_cast<u32>(x) & 0x7f800000u) != 0x7f800000u; }
+
+}  // namespace mk

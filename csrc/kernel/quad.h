@@ -1,0 +1,34 @@
+// Arithmetic on four floats. The platform's scalar verbs must be declared first.
+//
+// The kernel is compiled without contraction and fuses only through madd(), so a value's bits never depend on which
+// inlined copy of a function computed it.
+#pragma once
+
+#include "kernel/base.h"
+
+namespace mk {
+
+template <class F>
+MK_INLINE Quad quad_of(F element) {
+  return {{element(0), element(1), element(2), element(3)}};
+}
+
+MK_INLINE Quad operator+(Quad a, Quad b) { return {{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]}}; }
+MK_INLINE Quad operator*(Quad a, Quad b) { return {{a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]}}; }
+MK_INLINE Quad all(float x) { return {{x, x, x, x}}; }
+MK_INLINE Quad operator*(Quad a, float b) { return a * all(b); }
+MK_INLINE Quad madd(Quad a, Quad b, Quad c) {
+  return {{madd(a[0], b[0], c[0]), madd(a[1], b[1], c[1]), madd(a[2], b[2], c[2]), madd(a[3], b[3], c[3])}};
+}
+MK_INLINE float total(Quad a) { return (a[0] + a[2]) + (a[1] + a[3]); }
+
+// Eight bf16 values are a quad of even elements and a quad of odd ones.
+MK_INLINE Quad evens(Words w) { return {{low_bf16(w[0]), low_bf16(w[1]), low_bf16(w[2]), low_bf16(w[3])}}; }
+MK_INLINE Quad odds(Words w) { return {{high_bf16(w[0]), high_bf16(w[1]), high_bf16(w[2]), high_bf16(w[3])}}; }
+MK_INLINE Words to_bf16(Quad even, Quad odd) {
+  return {{to_bf16(even[0], odd[0]), to_bf16(even[1], odd[1]), to_bf16(even[2], odd[2]), to_bf16(even[3], odd[3])}};
+}
+
+MK_INLINE Quad load_quad(const float* constant) { return bit_cast<Quad>(load_constant4(constant)); }
+
+}  // namespace mk

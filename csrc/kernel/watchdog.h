@@ -1,0 +1,67 @@
+// Bounds every wait. The platform's memory and clock verbs must be declared first.
+#pragma once
+
+#include "kernel/launch.h"
+
+namespace mk {
+
+// A vector load is not atomic, so each word is tested.
+MK_INLINE u32 largest(Words w) { return greater(greater(w[0], w[1]), greater(w[2], w[3])); }
+
+// One for each thread. After giving up once it lets every wait fall through, so the thread still reaches every
+// barrier of the pass, and the vote ends the launch.
+class Watchdog {
+ public:
+  MK_INLINE explicit Watchdog(const Launch& launch) : launch_(launch) {}
+
+  MK_INLINE void enter(int place) { place_ = place; }
+  MK_INLINE int place() const { return place_; }
+  MK_INLINE bool gave_up() const { return gave_up_at_ != kEmpty; }
+
+  // Tells the host where this thread gave up, if it did.
+  MK_INLINE void testify() const {
+    if (gave_up()) lower_to(launch_.workspace.stalled, gave_up_at_);
+  }
+
+  // With kHeedAbort false, only this thread's own timeout ends the wait.
+  template <bool kHeedAbort = true, class Ready>
+  MK_INLINE void wait(Ready ready) {
+    u32 waited = 0, last = 0;
+    for (u32 spins = 1; !ready() && !gave_up(); ++spins) {
+      relax(spins);
+      if (spins % kSpinsPerCheck) continue;
+      const u32 now = microseconds();
+      if (spins > kSpinsPerCheck) waited += lesser(now - last, kLongestTick);
+      last = now;
+      if (waited > launch_.timeout_us || (kHeedAbort && peek(launch_.workspace.abort) != kEmpty)) {
+        post(launch_.workspace.abort, 0);
+        gave_up_at_ = place_;
+      }
+    }
+  }
+
+  // Polls the vectors side by side until no word is empty. One that starts out filled is left as it is.
+  template <int N, class Address>
+  MK_INLINE void receive(Words (&vectors)[N], Address address) {
+    wait([&] {
+      u32 any = 0;
+      MK_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const u32 word = largest(vectors[i]);
+        if (word == kEmpty) vectors[i] = peek4(address(i));
+        any = greater(any, word);
+      }
+      return any != kEmpty;
+    });
+  }
+
+ private:
+  // A longer gap between two checks means that the whole process was suspended, which is not a stall.
+  static constexpr u32 kLongestTick = 250'000;
+
+  const Launch& launch_;
+  int place_ = 0;
+  u32 gave_up_at_ = kEmpty;
+};
+
+}  // namespace mk

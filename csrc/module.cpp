@@ -1,0 +1,169 @@
+// The Python module monokernel._core. monokernel/_core.pyi gives its types.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "host/cpu_run.h"
+#include "host/pack.h"
+#include "host/reply.h"
+#include "platform/cpu/layout.h"
+#include "platform/nvidia/layout.h"
+
+namespace py = pybind11;
+using namespace mk;
+
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+// A plain struct of the kernel. It is made from keywords, its pointers are addresses, and bytes() gives its memory.
+template <class T>
+class Record : public py::class_<T> {
+ public:
+  Record(py::module_& module, const char* name) : py::class_<T>(module, name) {
+    this->def(py::init([](const py::kwargs& fields) {
+      const py::object record = py::cast(T{});
+      for (const auto& [field, value] : fields) py::setattr(record, field, value);
+      return record.cast<T>();
+    }));
+    this->def("__bytes__", [](const T& record) { return py::bytes(reinterpret_cast<const char*>(&record), sizeof(T)); });
+  }
+
+  template <class Field>
+  Record& field(const char* name, Field T::* member) {
+    if constexpr (std::is_pointer_v<Field>)
+      this->def_property(
+          name, [member](const T& record) { return reinterpret_cast<uintptr_t>(record.*member); },
+          [member](T& record, uintptr_t address) { record.*member = reinterpret_cast<Field>(address); });
+    else
+      this->def_readwrite(name, member);
+    return *this;
+  }
+};
+
+enum class Layout { kCpu, kNvidia };
+
+host::PairPosition pair_position(Layout layout) { return layout == Layout::kCpu ? cpu::pair_position : nvidia::pair_position; }
+
+std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Array<int>& order,
+                                 const std::optional<Array<float>>& biases, Format format, Layout layout,
+                                 Array<u8> tiles, int threads) {
+  std::vector<const u16*> stacked;
+  host::Source source{{}, int(parts.at(0).shape(1)), biases ? biases->data() : nullptr};
+  for (const auto& part : parts) {
+    if (part.ndim() != 2 || part.shape(1) != source.columns) throw py::value_error("the parts differ in width");
+    for (py::ssize_t i = 0; i < part.shape(0); ++i) stacked.push_back(part.data() + i * source.columns);
+  }
+  for (py::ssize_t i = 0; i < order.size(); ++i) source.outputs.push_back(order.at(i) < 0 ? nullptr : stacked.at(order.at(i)));
+  if (order.size() % kTileOutputs || (biases && biases->size() != order.size()) ||
+      u64(tiles.size()) != host::tiles_bytes(order.size(), source.columns, format))
+    throw py::value_error("the order, the biases and the tiles differ in size");
+
+  u8* to = tiles.mutable_data();
+  const auto notes = [&] {
+    py::gil_scoped_release unlocked;
+    return host::pack(source, format, pair_position(layout), to, threads);
+  }();
+  if (!notes) return std::nullopt;
+  return Array<float>(notes->size(), notes->data());
+}
+
+// The words from `first` on that have been written, after waiting a while for the first of them.
+std::vector<u32> read_reply(const Array<u32>& reply, int first, bool polls) {
+  using namespace std::chrono_literals;
+  const u32 *next = reply.data(first), *end = reply.data() + reply.size();
+  py::gil_scoped_release unlocked;
+  std::vector<u32> words;
+  // Short enough for Python to notice Ctrl-C at once.
+  if (host::await_word(next, polls, 50ms))
+    for (; next < end && peek(next) != kEmpty; ++next) words.push_back(peek(next));
+  return words;
+}
+
+#define FIELD(name) field(#name, &Self::name)
+
+void bind_shape(py::module_& module) {
+  using Self = Shape;
+  Record<Self>(module, "Shape")
+      .FIELD(layers)
+      .FIELD(hidden)
+      .FIELD(ffn)
+      .FIELD(heads)
+      .FIELD(kv_heads)
+      .FIELD(head_dim)
+      .FIELD(vocabulary)
+      .FIELD(window)
+      .FIELD(norm_epsilon)
+      .FIELD(query_scale)
+      .FIELD(qk_norm)
+      .FIELD(biased)
+      .FIELD(float16_embedding)
+      .FIELD(formats)
+      .def_property_readonly("stream_width", &Shape::stream_width)
+      .def_property_readonly("head_width", &Shape::head_width)
+      .def_property_readonly("page_words", &Shape::page_words)
+      .def_property_readonly("mailbox_words", [](const Shape& shape) { return Mailboxes(shape).total_words(); })
+      .def("columns", &Shape::columns)
+      .def("outputs", &Shape::outputs);
+}
+
+void bind_launch(py::module_& module) {
+  {
+    using Self = Matrix;
+    Record<Self>(module, "Matrix").FIELD(tiles).FIELD(notes).FIELD(outputs).FIELD(format);
+  }
+  {
+    using Self = Weights;
+    Record<Self>(module, "Weights").FIELD(matrices).FIELD(plan).FIELD(embedding).FIELD(gains).FIELD(head_gains).FIELD(windowed);
+  }
+  {
+    using Self = Workspace;
+    Record<Self>(module, "Workspace").FIELD(mailboxes).FIELD(ballots).FIELD(abort).FIELD(stalled).FIELD(scores);
+  }
+  {
+    using Self = Sequence;
+    Record<Self>(module, "Sequence").FIELD(pages).FIELD(turns).FIELD(seen);
+  }
+  {
+    using Self = Sampling;
+    Record<Self>(module, "Sampling").FIELD(seed).FIELD(temperature).FIELD(top_k).FIELD(top_p).FIELD(log_min_p).FIELD(repetition_penalty).FIELD(choosable);
+  }
+  {
+    using Self = Request;
+    Record<Self>(module, "Request").FIELD(prompt).FIELD(prompt_length).FIELD(start).FIELD(max_tokens).FIELD(max_rows).FIELD(stop_tokens).FIELD(stop_count).FIELD(logits).FIELD(cancel).FIELD(reply);
+  }
+  using Self = Launch;
+  Record<Self>(module, "Launch").FIELD(shape).FIELD(weights).FIELD(workspace).FIELD(sequence).FIELD(sampling).FIELD(request).FIELD(workers).FIELD(timeout_us);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::enum_<Format>(module, "Format").value("PACKED", Format::kPacked).value("BF16", Format::kBf16).value("FLOAT16", Format::kFloat16);
+  py::enum_<Layout>(module, "Layout").value("CPU", Layout::kCpu).value("NVIDIA", Layout::kNvidia);
+  py::enum_<Stage>(module, "Stage").value("QKV", kQkv).value("ATTENTION", kAttention).value("OUTPUT", kOutput).value("GATE_UP", kGateUp).value("DOWN", kDown).value("HEAD", kHead);
+  bind_shape(module);
+  bind_launch(module);
+
+  module.attr("MAX_ROWS") = kMaxRows;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("TILE_OUTPUTS") = kTileOutputs;
+  module.attr("PAGE_POSITIONS") = kPagePositions;
+  module.attr("BALLOT_WORDS") = kBallotBoxes * kBallotWords;
+  module.attr("EMPTY") = kEmpty;
+  module.attr("REPLY_END") = kReplyEnd;
+  module.attr("STALLED") = u32(kStalled);
+  module.attr("NOT_FINITE") = u32(kNotFinite);
+  module.attr("STOPPED") = u32(kStopped);
+
+  module.def("tiles_bytes", host::tiles_bytes);
+  module.def("pair_position", [](Layout layout, Format format, int output, int pair) { return pair_position(layout)(format, output, pair); });
+  module.def("pack", pack, py::arg("parts"), py::arg("order"), py::arg("biases"), py::arg("format"), py::arg("layout"), py::arg("tiles").noconvert(), py::arg("threads"));
+  module.def("read_reply", read_reply, py::arg("reply").noconvert(), py::arg("first"), py::arg("polls"));
+  module.def("cpu_targets", host::cpu_targets);
+  py::class_<host::CpuRun>(module, "CpuRun")
+      .def(py::init<const Launch&, const std::string&>())
+      .def("finished", &host::CpuRun::finished)
+      .def("join", &host::CpuRun::join, py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,142 @@
+// One tile times 1 to 8 rows, in the compiler's vector types at the width of the target.
+//
+// An output has two running sums, one for each half of a unit, and each takes its columns in ascending order. That
+// holds for any number of rows and any vector width.
+#pragma once
+
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include <utility>
+
+#include "kernel/format.h"
+#include "platform/cpu/verbs.h"
+
+namespace mk {
+inline namespace MK_TARGET {
+
+constexpr int kVectorBytes = MK_VECTOR_BYTES;
+constexpr int kVectorOutputs = kVectorBytes / 4;
+constexpr int kTileVectors = kTileOutputs / kVectorOutputs;
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Bits = u32 __attribute__((vector_size(kVectorBytes)));
+using Bytes = u8 __attribute__((vector_size(kVectorBytes)));
+
+MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {
+#if defined(__AVX512F__) && MK_VECTOR_BYTES == 64
+  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
+#elif defined(__FMA__) && MK_VECTOR_BYTES == 32
+  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+#elif defined(__aarch64__) && MK_VECTOR_BYTES == 16
+  return vfmaq_n_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Interleaves the first or second eight bytes of each 16-byte block: one instruction on every target.
+template <int kSide, int... kIndex>
+MK_INLINE Bits interleave(Bytes low, Bytes high, std::integer_sequence<int, kIndex...>) {
+  return Bits(__builtin_shufflevector(low, high,
+                                      (kIndex / 16 * 16 + kSide * 8 + kIndex % 16 / 2 + kIndex % 2 * kVectorBytes)...));
+}
+
+constexpr int kHalfColumns = kUnitColumns / 2;
+constexpr int kLineBytes = 64;
+constexpr int kPrefetchBytes = 3072;
+
+// Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs.
+template <Format kFormat>
+MK_INLINE void unpack_columns(const u8* unit, int half, int step, int vector, Floats (&columns)[4]) {
+  Bits pairs[2];
+  if constexpr (kFormat == Format::kPacked) {
+    const u8* at = unit + step * kLineBytes + vector * kVectorBytes;
+    const Bytes low = load_as<Bytes>(at + half * kUnitWeights / 2);
+    const Bits shared = load_as<Bits>(at + kUnitWeights);
+    const Bytes high = Bytes((half ? shared << 4 | shared >> 28 : shared) & kHighByteMask);
+    pairs[0] = interleave<0>(low, high, std::make_integer_sequence<int, kVectorBytes>());
+    pairs[1] = interleave<1>(low, high, std::make_integer_sequence<int, kVectorBytes>());
+  } else {
+    const u8* at = unit + half * kUnitWeights + 2 * step * kLineBytes + vector * kVectorBytes;
+    pairs[0] = load_as<Bits>(at), pairs[1] = load_as<Bits>(at + kLineBytes);
+  }
+  MK_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Bits top = i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16;
+    columns[i] = kFormat == Format::kFloat16 ? widen_float16<Floats>(top) : Floats(top);
+  }
+}
+
+// `x` is [unit][row][column of the unit]. Writes sums[row][output].
+template <Format kFormat, int kRows>
+__attribute__((noinline)) void multiply_tile(const u8* tile, int units, const float* x, float* sums) {
+  // Enough independent sums in flight to hide the latency of an add, and few enough to stay in registers.
+  constexpr int kHalves = kRows <= 4 ? 2 : 1;
+  constexpr int kVectors = kRows <= 2 ? lesser(kTileVectors, 2) : 1;
+  constexpr int kSteps = kHalfColumns / 4, kSweeps = 2 / kHalves * kTileVectors / kVectors;
+  constexpr int kStepLines = unit_bytes(kFormat) / kLineBytes / kSteps;
+
+  Floats running[kSweeps][kHalves][kVectors][kRows] = {};
+  for (int unit = 0; unit < units; ++unit, tile += unit_bytes(kFormat), x += kRows * kUnitColumns) {
+    MK_UNROLL
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const int first_half = sweep % (2 / kHalves), first_vector = sweep / (2 / kHalves) * kVectors;
+#pragma GCC unroll 1
+      for (int step = 0; step < kSteps; ++step) {
+        MK_UNROLL
+        for (int line = sweep; line < kStepLines; line += kSweeps)
+          __builtin_prefetch(tile + kPrefetchBytes + (step * kStepLines + line) * kLineBytes);
+        MK_UNROLL
+        for (int h = 0; h < kHalves; ++h) {
+          MK_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            Floats columns[4];
+            unpack_columns<kFormat>(tile, first_half + h, step, first_vector + v, columns);
+            const float* inputs = x + (first_half + h) * kHalfColumns + 4 * step;
+            MK_UNROLL
+            for (int i = 0; i < 4; ++i) {
+              MK_UNROLL
+              for (int row = 0; row < kRows; ++row) {
+                Floats& sum = running[sweep][h][v][row];
+                sum = vector_madd(columns[i], inputs[row * kUnitColumns + i], sum);
+              }
+            }
+          }
+        }
+      }
+    }
+  }
+  MK_UNROLL
+  for (int vector = 0; vector < kTileVectors; ++vector) {
+    MK_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const auto half = [&](int h) {
+        return running[vector / kVectors * (2 / kHalves) + h / kHalves][h % kHalves][vector % kVectors][row];
+      };
+      const Floats sum = half(0) + half(1);
+      __builtin_memcpy(sums + row * kTileOutputs + vector * kVectorOutputs, &sum, sizeof sum);
+    }
+  }
+}
+
+using TileProduct = void (*)(const u8*, int, const float*, float*);
+
+template <Format kFormat, int... kIndex>
+MK_INLINE TileProduct tile_product(int rows, std::integer_sequence<int, kIndex...>) {
+  static constexpr TileProduct kByRows[] = {multiply_tile<kFormat, kIndex + 1>...};
+  return kByRows[rows - 1];
+}
+
+MK_INLINE TileProduct tile_product(Format format, int rows) {
+  constexpr auto kEachRow = std::make_integer_sequence<int, kMaxRows>();
+  if (format == Format::kPacked) return tile_product<Format::kPacked>(rows, kEachRow);
+  if (format == Format::kBf16) return tile_product<Format::kBf16>(rows, kEachRow);
+  return tile_product<Format::kFloat16>(rows, kEachRow);
+}
+
+}  // namespace MK_TARGET
+}  // namespace mk

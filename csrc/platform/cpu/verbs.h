@@ -1,0 +1,106 @@
+// Scalar arithmetic, memory and time on the CPU.
+#pragma once
+
+#include <linux/futex.h>
+#include <math.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kernel/base.h"
+
+namespace mk {
+
+MK_INLINE float madd(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+MK_INLINE float quotient(float a, float b) { return a / b; }
+MK_INLINE float exponential(float x) { return expf(x); }
+MK_INLINE float logarithm(float x) { return logf(x); }
+MK_INLINE float logarithm_1p(float x) { return log1pf(x); }
+MK_INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
+
+// Rounds to nearest, ties to even. Every NaN becomes the same one.
+MK_INLINE u32 to_bf16(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+MK_INLINE u32 to_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+
+// Widens the float16 in the top half of `bits`, for a scalar or a vector. No step has a subnormal operand, which
+// would be slow.
+template <class Float, class Bits>
+MK_INLINE Float widen_float16(Bits bits) {
+  const Bits shifted = (bits & 0x7fff0000u) >> 3, exponent = shifted & 0x0f800000u;
+  const Bits normal = shifted + (exponent == 0x0f800000u ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
+  const Bits small = bit_cast<Bits>(bit_cast<Float>(shifted + (113u << 23)) - 0x1p-14f);
+  return bit_cast<Float>((exponent == 0 ? small : normal) | (bits & 0x80000000u));
+}
+MK_INLINE float low_float16(u32 pair) { return widen_float16<float>(pair << 16); }
+MK_INLINE float high_float16(u32 pair) { return widen_float16<float>(pair); }
+
+template <class T>
+MK_INLINE T load_as(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+// Memory that no launch changes.
+MK_INLINE u32 load_constant(const void* from) { return load_as<u32>(from); }
+MK_INLINE Words load_constant4(const void* from) { return load_as<Words>(from); }
+MK_INLINE u32* load_pointer(u32* const* from) { return *from; }
+
+// Memory whose writes a vote or a worker's barrier has ordered.
+MK_INLINE u32 load_written(const void* from) { return load_as<u32>(from); }
+MK_INLINE Words load_written4(const void* from) { return load_as<Words>(from); }
+MK_INLINE void store4(void* to, Words words) { __builtin_memcpy(to, &words, sizeof words); }
+
+// Mailboxes. Each access is a release or an acquire, which costs nothing on x86 and leaves fence() no work.
+MK_INLINE void post(u32* to, u32 word) { __atomic_store_n(to, word, __ATOMIC_RELEASE); }
+MK_INLINE void post2(u32* to, u32 first, u32 second) { post(to, first), post(to + 1, second); }
+MK_INLINE void post4(u32* to, Words words) { post2(to, words[0], words[1]), post2(to + 2, words[2], words[3]); }
+MK_INLINE u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+MK_INLINE Words peek4(const u32* from) { return {{peek(from), peek(from + 1), peek(from + 2), peek(from + 3)}}; }
+MK_INLINE void fence() {}
+
+MK_INLINE void lower_to(u32* word, u32 value) {
+  u32 old = peek(word);
+  while (value < old && !__atomic_compare_exchange_n(word, &old, value, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
+  }
+}
+
+// The host sleeps between tokens, since the workers need every core.
+MK_INLINE u32 peek_host(const u32* from) { return peek(from); }
+MK_INLINE void post_host(u32* to, u32 word) {
+  post(to, word);
+  syscall(SYS_futex, to, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+}
+
+MK_INLINE u32 microseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return u32(now.tv_sec * 1'000'000 + now.tv_nsec / 1000);
+}
+
+constexpr u32 kSpinsPerCheck = 64;
+
+// After a short spin the core is given away: on a busy machine the thread we wait for may need it.
+MK_INLINE void relax(u32 spins) {
+  if (spins > 512) {
+    sched_yield();
+    return;
+  }
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace mk

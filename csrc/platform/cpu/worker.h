@@ -1,0 +1,164 @@
+// A worker on the CPU: one thread, reading its tiles straight from memory.
+//
+// This is compiled once for each instruction set, and MK_TARGET keeps the copies' symbols apart.
+#pragma once
+
+#include "platform/cpu/verbs.h"
+
+#include "kernel/worker_base.h"
+#include "platform/cpu/scratch.h"
+#include "platform/cpu/tile_product.h"
+
+namespace mk {
+inline namespace MK_TARGET {
+
+// The one thread holds a whole attention head.
+class Team {
+ public:
+  static constexpr int kCount = 1;
+  static constexpr int kDepth = 4;
+  static constexpr int kMaxPieces = kMaxHeadDim / 8;
+
+  struct Fetched {
+    const u32* words;
+    MK_INLINE Words operator[](int piece) const { return load_written4(words + 4 * piece); }
+  };
+
+  MK_INLINE explicit Team(int pieces) : pieces_(pieces) {}
+  MK_INLINE int index() const { return 0; }
+  MK_INLINE int pieces() const { return pieces_; }
+  MK_INLINE int piece(int i) const { return i; }
+  MK_INLINE float sum(float part) const { return part; }
+
+  MK_INLINE Fetched fetch(const u32* base, int offset, bool live) const {
+    if (!live) return {nullptr};
+    for (int i = 0; i < pieces_; i += 4) __builtin_prefetch(base + offset + 4 * i);
+    return {base + offset};
+  }
+
+ private:
+  int pieces_;
+};
+
+class Worker : public WorkerBase {
+ public:
+  MK_INLINE Worker(const Launch& launch, int index, Quad* scratch) : WorkerBase(launch, index), scratch_(scratch) {}
+
+  MK_INLINE const Shape& shape() const { return launch.shape; }
+  MK_INLINE Span span(Stage stage) const { return launch.weights.plan[index * (kHead + 1) + stage]; }
+  MK_INLINE Quad& residual(int row, int output) { return scratch_[(row * shape().stream_width() + output) / 4]; }
+  MK_INLINE float* inputs() { return scratch_[cpu::residual_quads(shape())].at; }
+  MK_INLINE Team team() const { return Team(shape().head_width() / 8); }
+
+  MK_INLINE void enter(int place) { watchdog.enter(place); }
+  MK_INLINE bool first_thread() const { return true; }
+  MK_INLINE void synchronize() {}
+
+  template <class Body>
+  MK_INLINE void each(int count, Body body) {
+    for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <class T>
+  MK_INLINE T reduce(const T& mine) {
+    return mine;
+  }
+
+  template <class Publish>
+  MK_INLINE void merge(const Blend<Team::kMaxPieces>& blend, Publish publish) {
+    for (int pair = 0; pair < shape().head_width() / 2; ++pair)
+      publish(pair, blend.sum.even[pair / 4][pair % 4], blend.sum.odd[pair / 4][pair % 4], blend.mass);
+  }
+
+  template <class Sink, class Value>
+  MK_INLINE void produce(Span tiles, int rows, const Sink& sink, Value value) {
+    for (int tile = tiles.first; tile < tiles.first + tiles.count; ++tile) {
+      for (int row = 0; row < rows; ++row) {
+        float sum = 0;
+        for (int output = tile * kTileOutputs; output < (tile + 1) * kTileOutputs; output += 4) {
+          if constexpr (Sink::kSumsTiles)
+            sum += sink.take(row, output, value(row, output), sink.prepare(output));
+          else
+            sink.take(row, output, value(row, output), sink.prepare(output));
+        }
+        if constexpr (Sink::kSumsTiles) sink.take_tile(row, tile, sum);
+      }
+    }
+  }
+
+ private:
+  Quad* scratch_;
+};
+
+MK_INLINE int input_index(int rows, int row, int column) {
+  return (column / kUnitColumns * rows + row) * kUnitColumns + column % kUnitColumns;
+}
+
+MK_INLINE u32 receive_word(Worker& worker, const u32* from) {
+  u32 word = peek(from);
+  if (__builtin_expect(word == kEmpty, 0)) worker.watchdog.wait([&] { return (word = peek(from)) != kEmpty; });
+  return word;
+}
+
+// Widens one row of a stage's input into worker.inputs(). Returns its sum of squares, if it is the residual stream.
+inline float gather(Worker& worker, const Pass& pass, int layer, Stage stage, int row) {
+  const Shape& shape = worker.shape();
+  const u32* box = pass.boxes.input(row, layer, stage);
+  const int columns = shape.columns(stage);
+  for (int first = 0; first < columns; first += kUnitColumns) {
+    float* x = worker.inputs() + input_index(pass.rows, row, first);
+    for (int i = 0; i < kUnitColumns; i += 2) {
+      const u32 pair = first + i < columns ? receive_word(worker, box + (first + i) / 2) : 0;
+      x[i] = low_bf16(pair), x[i + 1] = high_bf16(pair);
+    }
+  }
+  float squares = 0;
+  if (reads_stream(stage))
+    for (int tile = 0; tile < columns / kTileOutputs; ++tile)
+      squares += bit_cast<float>(receive_word(worker, box + Mailboxes::squares_at(shape) + tile));
+  return squares;
+}
+
+MK_INLINE void multiply_outliers(const Matrix& matrix, int tile, int rows, const float* x, float* sums) {
+  for (int i = 0; i < rows * kTileOutputs; ++i) sums[i] = 0;
+  for (u32 i = matrix.first_outliers()[tile]; i < matrix.first_outliers()[tile + 1]; ++i) {
+    const Outlier outlier = matrix.outliers()[i];
+    for (int row = 0; row < rows; ++row) {
+      float& sum = sums[row * kTileOutputs + outlier.output % kTileOutputs];
+      sum = madd(low_bf16(outlier.value), x[input_index(rows, row, outlier.column)], sum);
+    }
+  }
+}
+
+template <Stage kStage, class Sink>
+MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& sink) {
+  const Shape& shape = worker.shape();
+  const Span span = worker.span(kStage);
+  if (span.count == 0) return;
+  worker.enter(shape.place(layer, kStage));
+  const Matrix& matrix = worker.launch.weights.matrices[shape.place(layer, kStage)];
+  const int units = shape.units(kStage);
+  const u64 tile_bytes = u64(units) * unit_bytes(matrix.format);
+  for (int ahead = 0; ahead < kPrefetchBytes; ahead += kLineBytes)
+    __builtin_prefetch(matrix.tiles + span.first * tile_bytes + ahead);
+
+  float squares[kMaxRows];
+  for (int row = 0; row < pass.rows; ++row) squares[row] = gather(worker, pass, layer, kStage, row);
+  const TileProduct multiply = tile_product(matrix.format, pass.rows);
+  for (int tile = span.first; tile < span.first + span.count; ++tile) {
+    __builtin_prefetch(matrix.scales() + tile * kTileOutputs);
+    __builtin_prefetch(matrix.outliers() + matrix.first_outliers()[tile]);
+    float sums[kMaxRows * kTileOutputs], extra[kMaxRows * kTileOutputs];
+    multiply(matrix.tiles + tile * tile_bytes, units, worker.inputs(), sums);
+    multiply_outliers(matrix, tile, pass.rows, worker.inputs(), extra);
+    worker.produce({tile, 1}, pass.rows, sink, [&](int row, int output) {
+      Finish finish;
+      finish.load(shape, matrix, output);
+      const int at = row * kTileOutputs + output % kTileOutputs;
+      return finish.apply(shape, kStage, load_as<Quad>(sums + at), load_as<Quad>(extra + at), squares[row]);
+    });
+  }
+}
+
+}  // namespace MK_TARGET
+}  // namespace mk

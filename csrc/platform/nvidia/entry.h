@@ -1,0 +1,42 @@
+// The kernel on NVIDIA: one block for each multiprocessor, launched cooperatively.
+#pragma once
+
+#include "platform/nvidia/project.h"
+
+#include "kernel/step.h"
+
+namespace mk {
+
+// Sets up the block, streams its weights, and runs `consume` on the consumer warps.
+template <class Consume>
+MK_INLINE void run_block(const Launch& launch, Consume consume) {
+  Shared& s = shared();
+  const int thread = thread_index();
+  for (int i = thread; i < model_shape().matrices(); i += kBlockThreads) s.matrices[i] = launch.weights.matrices[i];
+  if (thread <= kHead) s.spans[thread] = launch.weights.plan[block_index() * (kHead + 1) + thread];
+  if (thread == 0) {
+    s.finished = 0;
+    barrier_init(&s.outliers_wanted, 1);
+    barrier_init(&s.outliers_ready, 1);
+  }
+  if (thread < kSlots) {
+    barrier_init(&s.full[thread], 1);
+    barrier_init(&s.empty[thread], kWarps);
+    fence_copies();
+  }
+  sync_block();
+
+  if (thread == kThreads) stream_weights(launch);
+  if (kHasOutliers && thread >= kThreads + kLanes) multiply_outliers(launch, thread % kLanes);
+  if (thread >= kThreads) return;
+  Worker worker(launch);
+  consume(worker);
+  worker.synchronize();
+  if (thread == 0) s.finished = 1;
+}
+
+}  // namespace mk
+
+MK_KERNEL(mk::kBlockThreads) monokernel(const MK_KERNEL_ARGUMENT mk::Launch launch) {
+  mk::run_block(launch, mk::run_request);
+}

@@ -1,0 +1,191 @@
+// The matrix product on NVIDIA, the same for every projection.
+//
+// Warp w multiplies units w, w + 8, ... of each tile. It polls only those columns, straight into B operands: lanes 4r
+// to 4r + 3 hold row r. The eight warps' sums then meet in shared memory.
+#pragma once
+
+#include "platform/nvidia/worker.h"
+
+namespace mk {
+
+// Multiplies one of a unit's four steps. `raw` is the lane's share of the unit, as layout.h orders it.
+template <Format kFormat>
+MK_INLINE void multiply_step(Quad& sum, const Words* raw, int step, u32 b0, u32 b1) {
+  if constexpr (kFormat == Format::kPacked) {
+    const u32 first = raw[0][step], second = raw[1][step], high = raw[2][step];
+    const u32 first_high = high & kHighByteMask, second_high = rotate_left(high, 4) & kHighByteMask;
+    const Words a = {{permute_bytes(first, first_high, 0x5140), permute_bytes(first, first_high, 0x7362),
+                      permute_bytes(second, second_high, 0x5140), permute_bytes(second, second_high, 0x7362)}};
+    mma(sum, a, b0, b1);
+  } else if constexpr (kFormat == Format::kBf16) {
+    mma(sum, raw[step], b0, b1);
+  } else {
+    // A float16 is exactly the sum of two bf16 values: its leading eight bits and its last three.
+    Words leading, rest;
+    MK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float low = low_float16(raw[step][i]), high = high_float16(raw[step][i]);
+      leading[i] = permute_bytes(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
+      rest[i] = permute_bytes(bit_cast<u32>(low - low_bf16(leading[i])), bit_cast<u32>(high - high_bf16(leading[i])), 0x7632);
+    }
+    mma(sum, leading, b0, b1);
+    mma(sum, rest, b0, b1);
+  }
+}
+
+// A warp's columns of a stage's input, in registers. Above 4,096 columns they are fetched a chunk at a time.
+template <Stage kStage>
+class Operands {
+ public:
+  static constexpr int kColumns = model_shape().columns(kStage);
+  static constexpr int kUnits = model_shape().units(kStage);
+  static constexpr int kChunks = ceil_div(kUnits, 4 * kSlotUnits);
+
+  // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros.
+  MK_INLINE Operands(Worker& worker, const u32* box, bool live) : worker_(worker), box_(box), live_(live) {}
+
+  // The first chunk of the residual stream brings its sums of squares along.
+  template <bool kWithSquares>
+  MK_INLINE void gather(int chunk) {
+    constexpr int kVectors = kOperandVectors + (kWithSquares ? kSquareVectors : 0);
+    const int first_column = (chunk * kChunkUnits + worker_.warp()) * kUnitColumns + worker_.lane() % 4 * 8;
+    const int first_square = (worker_.warp() * 4 + worker_.lane() % 4) * 4;
+    const u32* columns = box_ + first_column / 2;
+    const u32* squares = box_ + Mailboxes::squares_at(model_shape()) + first_square;
+    const auto column = [](int i) { return i / 2 * kWarps * kUnitColumns + i % 2 * 32; };
+    const auto square = [](int i) { return (i - kOperandVectors) * kWarps * 16; };
+    const auto address = [&](int i) { return i < kOperandVectors ? columns + column(i) / 2 : squares + square(i); };
+
+    Words got[kVectors];
+    MK_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const bool exists = i >= kOperandVectors ? first_square + square(i) < kSquareWords
+                                               : kWhole || first_column + column(i) < kColumns;
+      got[i] = live_ && exists ? peek4(address(i)) : Words{};
+    }
+    worker_.watchdog.receive(got, address);
+    sync_warp();
+    MK_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      if (i < kOperandVectors)
+        vectors_[i] = got[i];
+      else
+        squares_ += total(bit_cast<Quad>(got[i]));
+    }
+  }
+
+  // This warp's share of the sum of squares of the lane's row.
+  MK_INLINE float squares() const { return lane_sum<1, 4>(squares_); }
+
+  template <Format kFormat>
+  MK_INLINE void multiply(Quad (&sums)[2], int chunk) const {
+    constexpr int kLoads = unit_bytes(kFormat) / sizeof(Words) / kLanes;
+    MK_UNROLL
+    for (int slot = 0; slot < ceil_div(kChunkUnits, kSlotUnits); ++slot) {
+      const int units_left = kUnits - chunk * kChunkUnits - slot * kSlotUnits;
+      if (kUnits % kChunkUnits != 0 && units_left <= 0) break;
+      const auto owned = [&](int u) {
+        if ((slot * kWarpUnits + u) * 2 >= kOperandVectors) return false;
+        return kUnits % kSlotUnits == 0 || u * kWarps + worker_.warp() < units_left;
+      };
+      const Words* tile = worker_.ring.acquire(worker_.watchdog, worker_.lane()) + worker_.lane();
+      Words raw[kWarpUnits][kLoads];
+      MK_UNROLL
+      for (int u = 0; u < kWarpUnits; ++u) {
+        MK_UNROLL
+        for (int i = 0; i < kLoads; ++i)
+          raw[u][i] = owned(u) ? load_copied(tile + ((u * kWarps + worker_.warp()) * kLoads + i) * kLanes) : Words{};
+      }
+      // A unit past the last has zeros on both sides, which is cheaper than a branch.
+      MK_UNROLL
+      for (int step = 0; step < 4 * kWarpUnits; ++step) {
+        const int vector = slot * 2 * kWarpUnits + step / 2;
+        if (vector >= kOperandVectors) break;
+        const Words& x = vectors_[vector];
+        multiply_step<kFormat>(sums[step % 2], raw[step / 4], step % 4, x[step % 2 * 2], x[step % 2 * 2 + 1]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunkUnits = kChunks == 1 ? kUnits : round_up(ceil_div(kUnits, kChunks), kSlotUnits);
+  static constexpr int kOperandVectors = 2 * ceil_div(kChunkUnits, kWarps);
+  static constexpr int kSquareWords = reads_stream(kStage) ? kColumns / kTileOutputs : 0;
+  static constexpr int kSquareVectors = ceil_div(kSquareWords, kWarps * 4 * 4);
+  static constexpr bool kWhole = kColumns == kChunks * kOperandVectors / 2 * kWarps * kUnitColumns;
+
+  Worker& worker_;
+  const u32* box_;
+  bool live_;
+  Words vectors_[kOperandVectors];
+  float squares_ = 0;
+};
+
+template <Stage kStage>
+MK_INLINE void multiply_chunk(const Operands<kStage>& x, Format format, Quad (&sums)[2], int chunk) {
+  constexpr bool kPacked = model_shape().uses(Format::kPacked), kBf16 = model_shape().uses(Format::kBf16);
+  constexpr bool kFloat16 = model_shape().uses(Format::kFloat16);
+  if constexpr (kPacked)
+    if (format == Format::kPacked || !(kBf16 || kFloat16)) return x.template multiply<Format::kPacked>(sums, chunk);
+  if constexpr (kBf16)
+    if (format == Format::kBf16 || !kFloat16) return x.template multiply<Format::kBf16>(sums, chunk);
+  if constexpr (kFloat16) x.template multiply<Format::kFloat16>(sums, chunk);
+}
+
+template <Stage kStage, class Sink>
+MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& sink) {
+  constexpr int kChunks = Operands<kStage>::kChunks;
+  const Span span = worker.span(kStage);
+  if (span.count == 0) return;
+  worker.enter(worker.shape().place(layer, kStage));
+  const Matrix& matrix = shared().matrices[worker.shape().place(layer, kStage)];
+  const int lane_row = worker.lane() / 4, first_sum_row = worker.lane() % 4 * 2;
+  Operands<kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows);
+
+  // A batch's loads start ahead of the wait for its input.
+  Batch batch(span, 0, pass.rows, worker.thread());
+  Finish finish;
+  decltype(sink.prepare(0)) prepared{};
+  const auto open_batch = [&] {
+    worker.outliers.request(worker.thread());
+    if (batch.live) finish.load(worker.shape(), matrix, batch.output), prepared = sink.prepare(batch.output);
+  };
+  open_batch();
+  x.template gather<true>(0);
+  const float squares = reads_stream(kStage) ? x.squares() : 0;
+
+  MK_KEEP_LOOP
+  for (int done = 0;;) {
+    if (reads_stream(kStage) && first_sum_row == 0) worker.outbox().scalars[worker.warp()][lane_row] = squares;
+    float* out = worker.outbox().sums[worker.warp()][0].at + first_sum_row * batch.row_outputs + lane_row;
+    MK_KEEP_LOOP
+    for (int tile = 0; tile < batch.tiles; ++tile, out += kTileOutputs) {
+      Quad sums[2] = {};
+      MK_KEEP_LOOP
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (kChunks > 1 && done + tile + chunk > 0) x.template gather<false>(chunk);
+        multiply_chunk(x, matrix.format, sums, chunk);
+      }
+      const Quad sum = sums[0] + sums[1];
+      if (first_sum_row < pass.rows) out[0] = sum[0], out[8] = sum[2];
+      if (first_sum_row + 1 < pass.rows) out[batch.row_outputs] = sum[1], out[batch.row_outputs + 8] = sum[3];
+    }
+    worker.ring.release(worker.lane());
+    const Quad* outliers = worker.outliers.await(worker.watchdog, worker.warp());
+
+    const Handover& warps = worker.hand_over();
+    batch.deliver(sink, prepared, [&] {
+      const auto over_warps = [](auto at) { return ((at(0) + at(1)) + (at(2) + at(3))) + ((at(4) + at(5)) + (at(6) + at(7))); };
+      static_assert(kWarps == 8, "over_warps() names each warp");
+      const Quad sum = over_warps([&](int w) { return warps.sums[w][worker.thread()]; });
+      const float all_squares = over_warps([&](int w) { return warps.scalars[w][batch.row]; });
+      return finish.apply(worker.shape(), kStage, sum, kHasOutliers ? outliers[worker.thread()] : Quad{}, all_squares);
+    });
+    done += batch.tiles;
+    if (done == span.count) return;
+    batch = Batch(span, done, pass.rows, worker.thread());
+    open_batch();
+  }
+}
+
+}  // namespace mk

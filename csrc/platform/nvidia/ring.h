@@ -1,0 +1,137 @@
+// The weight stream. Weights do not depend on activations, so one thread copies them into a ring in shared memory,
+// ahead across stages, layers and passes.
+#pragma once
+
+#include "platform/nvidia/block.h"
+
+namespace mk {
+
+struct RingPosition {
+  int slot = 0;
+  u32 phase = 0;
+
+  MK_INLINE void advance() {
+    if (++slot == kSlots) slot = 0, phase ^= 1;
+  }
+};
+
+// Walks the worker's weights a slot at a time, in the order in which project() consumes them.
+class StreamCursor {
+ public:
+  MK_INLINE explicit StreamCursor(const Request& request)
+      : passes_left_(owns_tiles() ? request.passes() : 0), passes_before_head_(request.first_head_pass()) {
+    next_matrix();
+  }
+
+  MK_INLINE bool done() const { return passes_left_ == 0; }
+  MK_INLINE const u8* address() const { return address_; }
+  MK_INLINE u32 bytes() const { return lesser(slot_bytes_, tile_left_); }
+
+  MK_INLINE void advance() {
+    const u32 taken = bytes();
+    address_ += taken, tile_left_ -= taken;
+    if (tile_left_) return;
+    tile_left_ = tile_bytes_;
+    if (--tiles_left_ == 0) next_matrix();
+  }
+
+ private:
+  MK_INLINE void next_matrix() {
+    while (!done()) {
+      if (++place_ == places_in_pass(passes_before_head_ <= 0)) {
+        place_ = -1, --passes_left_, --passes_before_head_;
+        continue;
+      }
+      const Stage stage = stage_at(place_);
+      const Span span = shared().spans[stage];
+      if (span.count == 0) continue;
+      const Matrix& matrix = shared().matrices[place_];
+      slot_bytes_ = kSlotUnits * unit_bytes(matrix.format);
+      tile_left_ = tile_bytes_ = model_shape().units(stage) * unit_bytes(matrix.format);
+      tiles_left_ = span.count;
+      address_ = matrix.tiles + u64(span.first) * tile_bytes_;
+      return;
+    }
+  }
+
+  int passes_left_;
+  int passes_before_head_;
+  int place_ = -1;
+  int tiles_left_ = 0;
+  u32 slot_bytes_ = 0;
+  u32 tile_bytes_ = 0;
+  u32 tile_left_ = 0;
+  const u8* address_ = nullptr;
+};
+
+MK_INLINE void stream_weights(const Launch& launch) {
+  Shared& s = shared();
+  const u64 policy = evict_first_policy();
+  Watchdog watchdog(launch);
+  StreamCursor next(launch.request), ahead = next;
+  RingPosition write, oldest;
+  int in_flight = 0, prefetched = 0;
+  u32 last_request = 0;
+
+  // Another worker's abort must not cut this short: shared memory has to outlive every copy into it.
+  const auto land_oldest = [&] {
+    Watchdog patient(launch);
+    patient.wait<false>([&] { return barrier_passed(&s.full[oldest.slot], oldest.phase); });
+    oldest.advance(), --in_flight;
+    return !patient.gave_up();
+  };
+
+  while (!next.done() && !s.finished) {
+    if (in_flight == kInFlight && !land_oldest()) break;
+    watchdog.wait([&] {
+      if (barrier_passed(&s.empty[write.slot], write.phase ^ 1)) return true;
+      if (prefetched < tuning().l2_ahead && !ahead.done() &&
+          cycles() - last_request > ahead.bytes() / tuning().bytes_per_cycle) {
+        prefetch_bulk(ahead.address(), ahead.bytes(), policy);
+        ahead.advance(), ++prefetched;
+        last_request = cycles();
+      }
+      return s.finished != 0;
+    });
+    if (s.finished || watchdog.gave_up()) break;
+    copy_bulk(s.ring[write.slot], next.address(), next.bytes(), &s.full[write.slot], policy);
+    next.advance(), write.advance(), ++in_flight;
+    if (prefetched) {
+      --prefetched;
+    } else {
+      ahead = next;
+      last_request = cycles();
+    }
+  }
+  while (in_flight) land_oldest();
+}
+
+// A consumer thread's side of the ring. Freeing a slot takes a fence, which waits for all the thread's loads, so
+// slots are freed several at a time.
+class RingReader {
+ public:
+  MK_INLINE const Words* acquire(Watchdog& watchdog, int lane) {
+    if (held_ == kMostHeld) release(lane);
+    const int slot = position_.slot;
+    watchdog.wait([&] { return barrier_passed(&shared().full[slot], position_.phase); });
+    position_.advance(), ++held_;
+    return shared().ring[slot];
+  }
+
+  MK_INLINE void release(int lane) {
+    // Without this fence the next copy can overwrite a slot before this thread's loads from it have run.
+    fence_copies();
+    sync_warp();
+    const int slot = position_.slot - 1 - lane;
+    if (lane < held_) barrier_arrive(&shared().empty[slot < 0 ? slot + kSlots : slot]);
+    held_ = 0;
+  }
+
+ private:
+  static constexpr int kMostHeld = greater(1, lesser(3, kSlots - kInFlight - 1));
+
+  RingPosition position_;
+  int held_ = 0;
+};
+
+}  // namespace mk

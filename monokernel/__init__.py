@@ -1,0 +1,36 @@
+"""The fastest way to get one request's tokens out of a GPU."""
+
+from pkgutil import extend_path
+
+# In a checkout's root this folder hides the installed package, which alone has the compiled module and the models.
+__path__ = extend_path(__path__, __name__)
+
+from monokernel.errors import (
+    CheckpointError,
+    DeviceError,
+    KernelError,
+    MonokernelError,
+    NotEnoughMemoryError,
+    PromptError,
+    UnsupportedModelError,
+)
+from monokernel.model import Model, load
+from monokernel.outputs import Chunk, Completion, Stats
+from monokernel.shortcut import generate, unload
+
+__all__ = [
+    "CheckpointError",
+    "Chunk",
+    "Completion",
+    "DeviceError",
+    "KernelError",
+    "Model",
+    "MonokernelError",
+    "NotEnoughMemoryError",
+    "PromptError",
+    "Stats",
+    "UnsupportedModelError",
+    "generate",
+    "load",
+    "unload",
+]

@@ -1,0 +1,3 @@
+from monokernel.cli import main
+
+raise SystemExit(main())

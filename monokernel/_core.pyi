@@ -1,0 +1,92 @@
+"""Types of the compiled module. csrc/kernel/shape.h and launch.h say what the fields mean; pointers are addresses."""
+
+from collections.abc import Sequence as _Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_ROWS: int
+MAX_HEAD_DIM: int
+TILE_OUTPUTS: int
+PAGE_POSITIONS: int
+BALLOT_WORDS: int
+EMPTY: int
+REPLY_END: int
+STALLED: int
+NOT_FINITE: int
+STOPPED: int
+
+class Format(Enum):
+    PACKED = 0
+    BF16 = 1
+    FLOAT16 = 2
+
+class Layout(Enum):
+    CPU = 0
+    NVIDIA = 1
+
+class Stage(Enum):
+    QKV = 0
+    ATTENTION = 1
+    OUTPUT = 2
+    GATE_UP = 3
+    DOWN = 4
+    HEAD = 5
+
+class _Record:
+    def __init__(self, **fields: object) -> None: ...
+    def __bytes__(self) -> bytes: ...
+
+class Shape(_Record):
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    window: int
+    norm_epsilon: float
+    query_scale: float
+    qk_norm: bool
+    biased: bool
+    float16_embedding: bool
+    formats: int
+    @property
+    def stream_width(self) -> int: ...
+    @property
+    def head_width(self) -> int: ...
+    @property
+    def page_words(self) -> int: ...
+    @property
+    def mailbox_words(self) -> int: ...
+    def columns(self, stage: Stage) -> int: ...
+    def outputs(self, stage: Stage) -> int: ...
+
+class Matrix(_Record): ...
+class Weights(_Record): ...
+class Workspace(_Record): ...
+class Sequence(_Record): ...
+class Sampling(_Record): ...
+class Request(_Record): ...
+class Launch(_Record): ...
+
+class CpuRun:
+    def __init__(self, launch: Launch, target: str) -> None: ...
+    def finished(self) -> bool: ...
+    def join(self) -> None: ...
+
+def cpu_targets() -> list[str]: ...
+def tiles_bytes(outputs: int, columns: int, format: Format) -> int: ...
+def pair_position(layout: Layout, format: Format, output: int, pair: int) -> int: ...
+def pack(
+    parts: _Sequence[NDArray[np.uint16]],
+    order: NDArray[np.int32],
+    biases: NDArray[np.float32] | None,
+    format: Format,
+    layout: Layout,
+    tiles: NDArray[np.uint8],
+    threads: int,
+) -> NDArray[np.float32] | None: ...
+def read_reply(reply: NDArray[np.uint32], first: int, polls: bool) -> list[int]: ...

@@ -1,0 +1,54 @@
+"""What the engine needs from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from monokernel import _core
+
+
+class Run(Protocol):
+    """A launch in progress. Both methods raise DeviceError if the device has failed."""
+
+    def finished(self) -> bool: ...
+    def join(self) -> None: ...
+
+
+Launcher = Callable[[_core.Launch], Run]
+
+
+class Arena(Protocol):
+    """Where matrices are packed: into host memory first."""
+
+    def stage(self, nbytes: int) -> torch.Tensor:
+        """Host bytes to fill, valid until the next call."""
+
+    def keep(self, staged: torch.Tensor) -> torch.Tensor:
+        """The same bytes on the device, for good."""
+
+
+class Backend(ABC):
+    device: torch.device
+    layout: _core.Layout
+    workers: int
+    streams_ahead: bool  # whether workers fetch weights while they wait for activations
+    wakes_host: bool  # whether a launch wakes the host for each token; if not, the host polls
+    timeout: float  # seconds, for any one wait in the kernel
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def arena(self, most_bytes: int) -> Arena: ...
+
+    @abstractmethod
+    def host_words(self, count: int) -> torch.Tensor:
+        """int32 memory that both the host and a running kernel can reach."""
+
+    @abstractmethod
+    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Launcher: ...

@@ -1,0 +1,54 @@
+"""The CPU back end: the kernel as it was built into the module, with a thread for each worker."""
+
+import mmap
+from contextlib import suppress
+
+import psutil
+import torch
+
+from monokernel import _core
+from monokernel.backends.base import Backend, Launcher
+
+
+class HugePageArena:
+    """One mapping, so that small matrices share huge pages too. The part that stays unused is never committed."""
+
+    def __init__(self, most_bytes: int) -> None:
+        mapping = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError):  # Linux can be built without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._free = torch.frombuffer(mapping, dtype=torch.uint8)
+
+    def stage(self, nbytes: int) -> torch.Tensor:
+        return self._free[:nbytes]
+
+    def keep(self, staged: torch.Tensor) -> torch.Tensor:
+        self._free = self._free[len(staged) :]
+        return staged
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    layout = _core.Layout.CPU
+    streams_ahead = False
+    wakes_host = True
+    timeout = 30.0  # a worker can be kept off its core, or wait for swap
+
+    def __init__(self, workers: int | None = None, target: str | None = None) -> None:
+        self.workers = workers or torch.get_num_threads()
+        self.target = target or _core.cpu_targets()[0]
+
+    def describe(self) -> str:
+        return f"CPU, {self.workers} threads, {self.target}"
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def arena(self, most_bytes: int) -> HugePageArena:
+        return HugePageArena(most_bytes)
+
+    def host_words(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.int32)
+
+    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Launcher:
+        return lambda launch: _core.CpuRun(launch, self.target)

@@ -1,0 +1,82 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU, driver or toolkit, and caches the result."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from monokernel.errors import DeviceError
+
+logger = logging.getLogger("monokernel")
+
+# --fmad=false: the kernel fuses a multiply and an add only where it says so.
+FLAGS = ("-std=c++20", "-default-device", "--fmad=false")
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unwraps the (status, value) that every cuda-bindings call returns."""
+    status, *values = result
+    if status:
+        raise DeviceError(f"CUDA failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def version() -> str:
+    return ".".join(map(str, check(nvrtc.nvrtcVersion())))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monokernel"
+
+
+def headers() -> dict[str, bytes]:
+    root = Path(str(resources.files("monokernel.csrc")))
+    paths = sorted([*root.glob("kernel/*.h"), *root.glob("platform/nvidia/*.h")])
+    return {str(path.relative_to(root)): path.read_bytes() for path in paths}
+
+
+def compile_source(source: str, architecture: str, extra_flags: Sequence[str] = ()) -> tuple[bytes, str]:
+    """Returns the cubin and the compiler's log."""
+    files = headers()
+    names = [name.encode() for name in files]
+    program = check(nvrtc.nvrtcCreateProgram(source.encode(), b"monokernel.cu", len(files), [*files.values()], names))
+    try:
+        flags = [flag.encode() for flag in (*FLAGS, f"-arch={architecture}", *extra_flags)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        raw_log = b" " * check(nvrtc.nvrtcGetProgramLogSize(program))
+        check(nvrtc.nvrtcGetProgramLog(program, raw_log))
+        log = raw_log.rstrip(b"\0").decode()
+        if status:
+            raise DeviceError(f"NVRTC {version()} could not compile the kernel for {architecture}:\n{log}")
+        cubin = b" " * check(nvrtc.nvrtcGetCUBINSize(program))
+        check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return cubin, log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(source: str, architecture: str) -> bytes:
+    """An entry starts with the hash of its cubin, so a damaged one is compiled again and never run."""
+    key = hashlib.sha256(repr((version(), FLAGS, architecture, source, headers())).encode()).hexdigest()
+    path = cache_folder() / f"{key}.kernel"
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    if entry[:32] == hashlib.sha256(entry[32:]).digest():
+        return entry[32:]
+    cubin, _ = compile_source(source, architecture)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(hashlib.sha256(cubin).digest() + cubin)
+        Path(draft.name).replace(path)
+    except OSError as error:
+        logger.warning("The kernel will be compiled again next time, because it could not be cached: %s", error)
+    return cubin

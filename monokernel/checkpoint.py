@@ -1,0 +1,105 @@
+"""Opens a checkpoint and checks all of it, before any weight is read."""
+
+import importlib
+import os
+import pkgutil
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from monokernel.description import Description, Linear
+from monokernel.errors import CheckpointError, UnsupportedModelError, one_line
+from monokernel.files import Files
+from monokernel.tensors import Tensors
+
+MODELS_PACKAGE = "monokernel.models"
+OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]
+# Older versions of transformers saved this buffer, which follows from the config.
+DERIVED_TENSOR = "rotary_emb.inv_freq"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: Files
+    description: Description
+    tensors: Tensors
+    tokenizer: PreTrainedTokenizerBase | None
+    generation_config: dict[str, Any]
+    eos_token_ids: frozenset[int]
+
+
+def families() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(MODELS_PACKAGE).__path__))
+
+
+def describe(config: PreTrainedConfig) -> Description:
+    description: Description = importlib.import_module(f"{MODELS_PACKAGE}.{config.model_type}").describe(config)
+    return description
+
+
+def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    files = Files(name, revision)
+    raw_config, config = _read_config(files)
+    description = describe(config)
+    generation_config = files.read_json("generation_config.json") if files.has("generation_config.json") else {}
+    tokenizer = _read_tokenizer(files, config)
+    tensors = Tensors(files)
+    description = _tie(description, tensors.names)
+    expected = description.tensor_shapes()
+    tensors.check(expected)
+    if unused := sorted(name for name in tensors.names - expected.keys() if not name.endswith(DERIVED_TENSOR)):
+        raise UnsupportedModelError(
+            f"{files.name} has {len(unused)} tensors that a {config.model_type} model does not use, such as {unused[0]}"
+        )
+    eos = _ids(raw_config.get("eos_token_id")) | _ids(generation_config.get("eos_token_id"))
+    eos |= _ids(tokenizer.eos_token_id if tokenizer is not None else None)
+    return Checkpoint(files, description, tensors, tokenizer, generation_config, eos)
+
+
+def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
+    if not files.has("config.json"):
+        raise CheckpointError(f"{files.name} has no config.json; GGUF files and adapters are not read")
+    raw = files.read_json("config.json")
+    if (family := raw.get("model_type")) not in families():
+        remote = ", and its own code (auto_map) is never run" if "auto_map" in raw else ""
+        raise UnsupportedModelError(
+            f"model_type {family!r} is not implemented{remote}; supported: {', '.join(families())}"
+        )
+    if raw.get("quantization_config"):
+        raise UnsupportedModelError(f"{files.name} is quantised (quantization_config); use its 16-bit checkpoint")
+    try:
+        config = CONFIG_MAPPING[family].from_dict(dict(raw))
+    except Exception as error:  # transformers' validators share no narrower base
+        raise UnsupportedModelError(f"config.json of {files.name} is not valid: {one_line(error)}") from error
+    config.name_or_path = files.name
+    return raw, config
+
+
+def _read_tokenizer(files: Files, config: PreTrainedConfig) -> PreTrainedTokenizerBase | None:
+    if not files.has("tokenizer.json"):
+        files.fetch(OLDER_TOKENIZER_FILES)
+        if not any(map(files.has, OLDER_TOKENIZER_FILES)):
+            return None
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            files.folder, config=config, trust_remote_code=False
+        )
+    except Exception as error:  # tokenizers raises Exception itself
+        raise CheckpointError(f"cannot read the tokenizer files of {files.name}: {one_line(error)}") from error
+    return tokenizer
+
+
+def _tie(description: Description, stored: set[str]) -> Description:
+    if description.tied and description.head.weight not in stored:
+        return replace(description, head=Linear(description.embedding.removesuffix(".weight")))
+    if description.tied and description.embedding not in stored:
+        return replace(description, embedding=description.head.weight)
+    return description
+
+
+def _ids(value: object) -> frozenset[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise CheckpointError(f"eos_token_id is {value!r}; it must be an id or a list of ids")
+    return frozenset(ids)

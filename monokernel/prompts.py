@@ -1,0 +1,72 @@
+"""Turns a prompt, in any of its forms, into token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from monokernel.errors import PromptError, one_line
+from monokernel.options import is_integer
+
+
+class Array(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Prompt = str | Sequence[int] | Array | Sequence[Mapping[str, Any]]
+
+
+def encode(prompt: Prompt, tokenizer: PreTrainedTokenizerBase | None, template_kwargs: Mapping[str, Any]) -> Prompt:
+    """Ids pass through, for check_ids()."""
+    is_chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    if template_kwargs and not is_chat:
+        raise ValueError("chat_template_kwargs needs a prompt of chat messages")
+    if not (is_chat or isinstance(prompt, str)):
+        return prompt
+    if tokenizer is None:
+        raise PromptError("this checkpoint has no tokenizer.json, so the prompt must be token ids")
+    text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer, template_kwargs)
+    if not text:
+        raise PromptError("the prompt is empty")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the prompt is not valid Unicode: {error}") from error
+    # A template writes its own special tokens, and so may a user: there is never a second BOS.
+    has_specials = is_chat or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=not has_specials, verbose=False)
+    return ids
+
+
+def check_ids(prompt: Any, vocabulary: int) -> list[int]:
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, list | tuple | range):
+        raise TypeError(f"a prompt is a string, token ids or a list of chat messages, not {type(prompt).__name__}")
+    if len(ids) == 1 and isinstance(ids[0], list):  # a batch of one, as tokenizers return
+        ids = ids[0]
+    if len(ids) == 0:
+        raise PromptError("the prompt is empty")
+    if set(map(type, ids)) != {int}:
+        if bad := [token for token in ids if not is_integer(token)]:
+            raise TypeError(f"token ids are one flat sequence of integers, and this has a {type(bad[0]).__name__}")
+        ids = list(map(int, ids))
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < vocabulary:
+            raise PromptError(f"token id {token} is outside the vocabulary of {vocabulary}")
+    return list(ids)
+
+
+def _render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> str:
+    if not tokenizer.chat_template:
+        raise PromptError("this model has no chat template; give the prompt as a string")
+    for index, message in enumerate(messages):
+        # Templates render a missing field as nothing, without complaint.
+        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & message.keys():
+            raise PromptError(f"message {index} must be a mapping with a role and a content")
+    continues = template_kwargs.get("continue_final_message")
+    arguments = {"add_generation_prompt": not continues, **template_kwargs, "tokenize": False}
+    try:
+        return str(tokenizer.apply_chat_template([dict(message) for message in messages], **arguments))
+    except (TemplateError, TypeError, ValueError) as error:
+        raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error

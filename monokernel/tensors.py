@@ -1,0 +1,75 @@
+"""Reads a checkpoint's safetensors weights, mapped and not copied."""
+
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from monokernel.errors import CheckpointError, UnsupportedModelError, one_line
+from monokernel.files import WEIGHTS_INDEX, Files
+
+SINGLE_FILE = "model.safetensors"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Tensors:
+    """Where there is an index, it alone says which file holds which tensor."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        index = self._read_index() if files.has(WEIGHTS_INDEX) else None
+        names = [SINGLE_FILE] if index is None else sorted(set(index.values()))
+        files.fetch(names)
+        if index is None and not files.has(SINGLE_FILE):
+            raise CheckpointError(
+                f"{files.name} has no {SINGLE_FILE} and no {WEIGHTS_INDEX}; pickle (.bin) and GGUF weights are not read"
+            )
+        self._shards = {name: self._open(name) for name in names}
+        stored = {name: set(shard.keys()) for name, shard in self._shards.items()}
+        self._homes = dict.fromkeys(stored[SINGLE_FILE], SINGLE_FILE) if index is None else index
+        for tensor, home in self._homes.items():
+            if tensor not in stored[home]:
+                raise CheckpointError(f"{home} of {files.name} lacks {tensor}, which the index puts there")
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._homes)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._shards[self._homes[name]].get_tensor(name)
+        return tensor
+
+    def dtype(self, name: str) -> torch.dtype:
+        stored = self._header(name).get_dtype()
+        if stored not in DTYPES:
+            raise UnsupportedModelError(f"{name} is stored as {stored}; supported: {', '.join(DTYPES)}")
+        return DTYPES[stored]
+
+    def check(self, expected: dict[str, tuple[int, ...]]) -> None:
+        for name, shape in expected.items():
+            if name not in self._homes:
+                raise CheckpointError(f"{self._files.name} has no tensor {name}")
+            self.dtype(name)
+            if (found := tuple(self._header(name).get_shape())) != shape:
+                raise CheckpointError(f"{name} has shape {list(found)}, and config.json calls for {list(shape)}")
+
+    def _header(self, name: str) -> Any:
+        return self._shards[self._homes[name]].get_slice(name)
+
+    def _read_index(self) -> dict[str, str]:
+        index = self._files.read_json(WEIGHTS_INDEX).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(home, str) for home in index.values()):
+            raise CheckpointError(f"{WEIGHTS_INDEX} of {self._files.name} has no weight_map of tensors to files")
+        for home in set(index.values()):
+            if PurePath(home).is_absolute() or ".." in PurePath(home).parts:
+                raise CheckpointError(f"{WEIGHTS_INDEX} names {home}, which is outside the checkpoint")
+        return index
+
+    def _open(self, name: str) -> Any:
+        if not self._files.has(name):
+            raise CheckpointError(f"{self._files.name} is missing {name}")
+        try:
+            return safe_open(self._files.folder / name, framework="pt")
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{name} of {self._files.name} is cut off or damaged: {one_line(error)}") from error

@@ -1,0 +1,92 @@
+"""Turns tokens into text as they arrive, and ends it at a stop string."""
+
+from collections.abc import Sequence
+from itertools import islice
+from os.path import commonprefix
+
+from transformers import PreTrainedTokenizerBase
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+CONTEXT_TOKENS = 6  # enough for a whole character of four byte tokens
+MOST_PENDING = 32
+
+
+class Detokenizer:
+    """A token's text depends on what precedes it, so each is decoded after a few others, the prompt's at first."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, special: frozenset[int], prompt: Sequence[int]) -> None:
+        self._tokenizer, self._special = tokenizer, special
+        ordinary = (token for token in reversed(prompt) if token not in special)
+        self._context = list(islice(ordinary, CONTEXT_TOKENS))[::-1]
+        # Byte fallback spoils a whole run of bytes if the run starts inside a character.
+        while self._context and self._decode(self._context).startswith(INCOMPLETE):
+            del self._context[0]
+        self._known = self._decode(self._context).rstrip(INCOMPLETE)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        if token in self._special:
+            return ""
+        self._pending.append(token)
+        text = self._decode(self._context + self._pending)
+        if text.endswith(INCOMPLETE) and len(self._pending) < MOST_PENDING:
+            return ""
+        return self._settle(text)
+
+    def flush(self) -> str:
+        return self._settle(self._decode(self._context + self._pending)) if self._pending else ""
+
+    def special_text(self, token: int) -> str | None:
+        return self._decode([token]) if token in self._special else None
+
+    def _settle(self, text: str) -> str:
+        alone = self._decode(self._pending)
+        # Bytes that are not UTF-8 can spoil the context's text too, which has already been given out.
+        new = text[len(self._known) :] if len(commonprefix([text, self._known])) == len(self._known) else alone
+        self._context, self._known, self._pending = self._pending, alone, []
+        return new
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+class ReplyText:
+    """Holds back whatever could be the start of a stop string. Special tokens have no text, but can be stops."""
+
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+        self._detokenizer, self._stops = detokenizer, stops
+        self._held = ""  # as stop strings see it
+        self._hidden: list[bool] = []  # for each held character, whether it belongs to a special token
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        if not self._stops:
+            return self._detokenizer.add(token)
+        special = self._detokenizer.special_text(token)
+        return self._scan(special or self._detokenizer.add(token), hidden=bool(special))
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        text = self._scan(self._detokenizer.flush(), hidden=False)
+        return text if self.stopped else text + self._release(len(self._held))
+
+    def _scan(self, text: str, hidden: bool) -> str:
+        self._held += text
+        self._hidden += [hidden] * len(text)
+        if matches := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            self.stopped = True
+            return self._release(min(matches))
+        starts = range(len(self._held) + 1)
+        undecided = (at for at in starts if any(stop.startswith(self._held[at:]) for stop in self._stops))
+        return self._release(next(undecided, len(self._held)))
+
+    def _release(self, count: int) -> str:
+        text = "".join(char for char, hidden in zip(self._held[:count], self._hidden, strict=False) if not hidden)
+        self._held, self._hidden = self._held[count:], self._hidden[count:]
+        return text
+
+
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
+    return frozenset(added | set(tokenizer.all_special_ids))
