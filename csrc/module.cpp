@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "host/bandwidth.h"
 #include "host/cpu_run.h"
 #include "host/pack.h"
 #include "host/reply.h"
@@ -161,6 +162,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("pair_position", [](Layout layout, Format format, int output, int pair) { return pair_position(layout)(format, output, pair); });
   module.def("pack", pack, py::arg("parts"), py::arg("order"), py::arg("biases"), py::arg("format"), py::arg("layout"), py::arg("tiles").noconvert(), py::arg("threads"));
   module.def("read_reply", read_reply, py::arg("reply").noconvert(), py::arg("first"), py::arg("polls"));
+  module.def("read_memory", [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
   module.def("cpu_targets", host::cpu_targets);
   py::class_<host::CpuRun>(module, "CpuRun")
       .def(py::init<const Launch&, const std::string&>())

@@ -22,6 +22,7 @@ DERIVED_TENSOR = "rotary_emb.inv_freq"
 @dataclass(frozen=True)
 class Checkpoint:
     files: Files
+    config: PreTrainedConfig
     description: Description
     tensors: Tensors
     tokenizer: PreTrainedTokenizerBase | None
@@ -54,7 +55,7 @@ def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
         )
     eos = _ids(raw_config.get("eos_token_id")) | _ids(generation_config.get("eos_token_id"))
     eos |= _ids(tokenizer.eos_token_id if tokenizer is not None else None)
-    return Checkpoint(files, description, tensors, tokenizer, generation_config, eos)
+    return Checkpoint(files, config, description, tensors, tokenizer, generation_config, eos)
 
 
 def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:

@@ -1,0 +1,1 @@
+"""`monokernel bench`: checks a model, then times it beside its peers."""

@@ -81,7 +81,7 @@ class Operands {
   MK_INLINE void multiply(Quad (&sums)[2], int chunk) const {
     constexpr int kLoads = unit_bytes(kFormat) / sizeof(Words) / kLanes;
     MK_UNROLL
-    for (int slot = 0; slot < ceil_div(kChunkUnits, kSlotUnits); ++slot) {
+    for (int slot = 0; slot < kChunkSlots; ++slot) {
       const int units_left = kUnits - chunk * kChunkUnits - slot * kSlotUnits;
       if (kUnits % kChunkUnits != 0 && units_left <= 0) break;
       const auto owned = [&](int u) {
@@ -109,6 +109,7 @@ class Operands {
 
  private:
   static constexpr int kChunkUnits = kChunks == 1 ? kUnits : round_up(ceil_div(kUnits, kChunks), kSlotUnits);
+  static constexpr int kChunkSlots = ceil_div(kChunkUnits, kSlotUnits);
   static constexpr int kOperandVectors = 2 * ceil_div(kChunkUnits, kWarps);
   static constexpr int kSquareWords = reads_stream(kStage) ? kColumns / kTileOutputs : 0;
   static constexpr int kSquareVectors = ceil_div(kSquareWords, kWarps * 4 * 4);

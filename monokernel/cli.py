@@ -1,0 +1,150 @@
+"""The command line. Replies go to standard output, and everything else to standard error."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from monokernel.bench import command as bench
+from monokernel.errors import MonokernelError, PromptError, one_line
+from monokernel.info import report
+from monokernel.model import WEIGHTS, Model, load
+from monokernel.options import check_options
+from monokernel.outputs import Stats
+from monokernel.prompts import Prompt
+
+MODEL_HELP = "a Hugging Face model name or a folder"
+OPTION_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "default: the context that is left"},
+    "temperature": {"type": float, "help": "0 is greedy"},
+    "top_k": {"type": int, "help": "keep the K likeliest tokens"},
+    "top_p": {"type": float, "help": "keep the likeliest tokens up to this much probability"},
+    "min_p": {"type": float, "help": "drop tokens this much less likely than the likeliest"},
+    "repetition_penalty": {"type": float, "help": "1 is none"},
+    "seed": {"type": int, "help": "the same seed gives the same reply"},
+    "stop": {"action": "append", "help": "end the reply at this text; may be repeated"},
+    "ignore_eos": {"action": "store_true", "default": None, "help": "go on past the end-of-sequence token"},
+}
+LOAD_FLAGS: dict[str, dict[str, Any]] = {
+    "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
+    "weights": {"default": "auto", "choices": WEIGHTS, "help": "auto packs them exactly; bf16 is plain storage"},
+    "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
+    "revision": {"help": "a branch, tag or commit on the Hub"},
+}
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        arguments.run(arguments)
+    except (MonokernelError, ValueError) as error:
+        print(f"monokernel: error: {one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        return PIPE_CLOSED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="monokernel", description="Runs a language model in one persistent kernel.")
+    parser.add_argument("--version", action="version", version=f"monokernel {version('monokernel')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    generate = commands.add_parser("generate", help="answer one prompt")
+    generate.add_argument("model", help=MODEL_HELP)
+    generate.add_argument("prompt", help="the text, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    generate.set_defaults(run=_generate)
+    chat = commands.add_parser("chat", help="hold a conversation")
+    chat.add_argument("model", help=MODEL_HELP)
+    chat.add_argument("--system", help="a system message")
+    chat.set_defaults(run=_chat)
+    for command in (generate, chat):
+        _add_flags(command, OPTION_FLAGS | LOAD_FLAGS)
+
+    info = commands.add_parser("info", help="show the devices, the toolchain, and what would be chosen")
+    info.set_defaults(run=lambda _: print(report()))
+    benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
+    bench.add_arguments(benchmark)
+    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights")})
+    benchmark.set_defaults(run=bench.run)
+    return parser
+
+
+def _add_flags(parser: argparse.ArgumentParser, flags: dict[str, dict[str, Any]]) -> None:
+    for name, settings in flags.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return check_options({name: getattr(arguments, name) for name in OPTION_FLAGS})
+
+
+def _load(arguments: argparse.Namespace) -> Model:
+    return load(arguments.model, **{name: getattr(arguments, name) for name in LOAD_FLAGS})
+
+
+def _has_template(model: Model) -> bool:
+    return bool(model.tokenizer is not None and model.tokenizer.chat_template)
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    options = _options(arguments)
+    text = sys.stdin.buffer.read().decode("utf-8-sig") if arguments.prompt == "-" else arguments.prompt
+    if not text:
+        raise PromptError("the prompt is empty")
+    with _load(arguments) as model:
+        chats = _has_template(model) and not arguments.raw
+        _print_reply(model, [{"role": "user", "content": text}] if chats else text, options, [])
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    import readline  # noqa: F401  (gives input() line editing and history)
+
+    options = _options(arguments)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    with _load(arguments) as model:
+        if not _has_template(model):
+            raise PromptError(f"{model.name} has no chat template; use `monokernel generate`")
+        print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            try:
+                turn = {"role": "user", "content": input("> " if sys.stdin.isatty() else "")}
+            except EOFError:
+                return
+            if not turn["content"].strip():
+                continue
+            pieces: list[str] = []
+            try:
+                _print_reply(model, [*messages, turn], options, pieces)
+            except KeyboardInterrupt:
+                print()
+            except PromptError as error:
+                print(f"monokernel: error: {error}", file=sys.stderr)
+                continue
+            messages += [turn, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _print_reply(model: Model, prompt: Prompt, options: dict[str, Any], pieces: list[str]) -> None:
+    """Appends to `pieces`, so that an interrupted reply is not lost."""
+    for chunk in model.stream(prompt, **options):
+        pieces.append(chunk.text)
+        print(chunk.text, end="", flush=True)
+    print(flush=True)
+    print(_summary(chunk.stats, model), file=sys.stderr)
+
+
+def _summary(stats: Stats, model: Model) -> str:
+    return (
+        f"[{stats.generated_tokens} tokens, {stats.tokens_per_second:,.1f} tokens/s, "
+        f"first token in {1000 * stats.time_to_first_token:,.0f} ms; {model.engine.backend.describe()}]"
+    )

@@ -1,0 +1,262 @@
+// Fibres start with makecontext and switch with _longjmp, which makes no system call. The checked _longjmp would
+// refuse to change stacks.
+#undef _FORTIFY_SOURCE
+
+#include "machine.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <unordered_map>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr size_t kStackBytes = 96 * 1024;
+
+// Threads wait here until `generation` changes.
+struct Meeting {
+  int arrived = 0;
+  u32 generation = 0;
+};
+
+struct Fibre {
+  jmp_buf context;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  const Meeting* meeting = nullptr;
+  u32 generation = 0;
+  bool started = false;
+  bool done = false;
+  bool unfenced_loads = false;
+
+  bool runnable() const { return !done && (!meeting || meeting->generation != generation); }
+};
+
+struct Warp {
+  Meeting meeting;
+  Collective kind;
+  Operands operands[2][kWarpSize];
+};
+
+struct Mbarrier {
+  u32 phase : 1;
+  u32 expected : 15;
+  u32 pending : 16;
+  u32 copies;
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  u32 bytes;
+  Mbarrier* barrier;
+};
+
+struct alignas(128) Line {
+  char bytes[128];
+};
+
+struct Block {
+  std::vector<Fibre> fibres;
+  std::vector<Warp> warps;
+  std::vector<Line> shared;
+  Meeting barriers[16];
+  std::unordered_map<const u32*, u32> unseen;  // stores that other blocks cannot see yet
+  std::vector<u32*> relaxed;
+  std::vector<Copy> copies;
+  int running = 0;
+  int pace = 1;
+};
+
+struct Machine {
+  const std::function<void()>* kernel;
+  std::mt19937_64 random;
+  std::vector<Block> blocks;
+  jmp_buf scheduler;
+  Block* block = nullptr;
+  Fibre* fibre = nullptr;
+  std::string complaint;
+};
+
+Machine* machine;
+
+void fibre_main() {
+  (*machine->kernel)();
+  machine->fibre->done = true;
+  if (--machine->block->running == 0) {
+    require(machine->block->copies.empty(), "a block ended with a copy in flight");
+    fence();
+  }
+  _longjmp(machine->scheduler, 1);
+}
+
+__attribute__((noinline)) void resume(Fibre& fibre) {
+  machine->fibre = &fibre;
+  fibre.meeting = nullptr;
+  if (_setjmp(machine->scheduler)) return;
+  if (fibre.started) _longjmp(fibre.context, 1);
+  fibre.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = fibre.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
+  makecontext(&context, fibre_main, 0);
+  setcontext(&context);
+}
+
+void meet(Meeting& meeting, int threads) {
+  machine->fibre->meeting = &meeting;
+  machine->fibre->generation = meeting.generation;
+  if (++meeting.arrived == threads) meeting.arrived = 0, ++meeting.generation;
+  yield();
+}
+
+void complete_phase_if_due(Mbarrier& barrier) {
+  if (barrier.pending == 0 && barrier.copies == 0) barrier.phase ^= 1, barrier.pending = barrier.expected;
+}
+
+template <class T>
+T take_any(std::vector<T>& items) {
+  std::swap(items[machine->random() % items.size()], items.back());
+  const T item = items.back();
+  items.pop_back();
+  return item;
+}
+
+void deliver_some(Block& block) {
+  for (size_t count = machine->random() % (block.relaxed.size() + 1); count > 0; --count) {
+    const auto store = block.unseen.find(take_any(block.relaxed));
+    if (store == block.unseen.end()) continue;
+    *const_cast<u32*>(store->first) = store->second;
+    block.unseen.erase(store);
+  }
+  if (block.copies.empty() || machine->random() % 2) return;
+  const Copy copy = take_any(block.copies);
+  std::memcpy(copy.to, copy.from, copy.bytes);
+  --copy.barrier->copies;
+  complete_phase_if_due(*copy.barrier);
+}
+
+// Each warp gets a few turns, or none, so that some run well ahead of others.
+void run_for_a_while(Block& block) {
+  machine->block = &block;
+  for (size_t warp = 0; warp < block.warps.size(); ++warp) {
+    for (int turns = machine->random() % 8; turns > 0; --turns) {
+      const u64 order = machine->random();
+      bool all_wait = true;
+      for (int i = 0; i < kWarpSize && machine->complaint.empty(); ++i) {
+        Fibre& fibre = block.fibres[warp * kWarpSize + (i ^ order % kWarpSize)];
+        if (!fibre.runnable()) continue;
+        resume(fibre);
+        all_wait &= !fibre.meeting;
+      }
+      if (all_wait) break;
+    }
+  }
+  deliver_some(block);
+}
+
+bool stuck(const Block& block) {
+  for (const Fibre& fibre : block.fibres)
+    if (fibre.runnable()) return false;
+  return block.running > 0;
+}
+
+}  // namespace
+
+std::string run(const Grid& grid, const std::function<void()>& kernel) {
+  static std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  Machine state{&kernel, std::mt19937_64(grid.seed), std::vector<Block>(grid.blocks)};
+  machine = &state;
+  for (Block& block : state.blocks) {
+    block.fibres.resize(block.running = grid.threads);
+    block.warps.resize(grid.threads / kWarpSize);
+    block.shared.resize(grid.shared_bytes / sizeof(Line));
+    std::memset(block.shared.data(), 0xff, block.shared.size() * sizeof(Line));
+  }
+  for (bool running = true; running && state.complaint.empty();) {
+    running = false;
+    for (Block& block : state.blocks) {
+      if (state.random() % 32 == 0) block.pace = state.random() % 4;
+      for (int i = 0; i < block.pace; ++i) run_for_a_while(block);
+      if (stuck(block) && state.complaint.empty()) state.complaint = "threads wait at a barrier that others never reach";
+      running |= block.running > 0;
+    }
+  }
+  return state.complaint;
+}
+
+int thread_index() { return machine->fibre - machine->block->fibres.data(); }
+int block_index() { return machine->block - machine->blocks.data(); }
+int block_threads() { return machine->block->fibres.size(); }
+void* shared_memory() { return machine->block->shared.data(); }
+
+void require(bool condition, const char* complaint) {
+  if (condition) return;
+  machine->complaint = std::string(complaint) + ", in thread " + std::to_string(thread_index()) + " of block " +
+                       std::to_string(block_index());
+  _longjmp(machine->scheduler, 1);
+}
+
+void yield() {
+  if (!_setjmp(machine->fibre->context)) _longjmp(machine->scheduler, 1);
+}
+
+const Operands* exchange(Collective kind, const Operands& mine) {
+  Warp& warp = machine->block->warps[thread_index() / kWarpSize];
+  require(warp.meeting.arrived == 0 || warp.kind == kind, "a warp's lanes are at different collectives");
+  warp.kind = kind;
+  Operands* all = warp.operands[warp.meeting.generation % 2];
+  all[thread_index() % kWarpSize] = mine;
+  meet(warp.meeting, kWarpSize);
+  return all;
+}
+
+void barrier(int id, int threads) { meet(machine->block->barriers[id], threads); }
+
+u32 load(const u32* from) {
+  const auto own = machine->block->unseen.find(from);
+  return own == machine->block->unseen.end() ? *from : own->second;
+}
+
+void store(u32* to, u32 word, bool relaxed) {
+  machine->block->unseen[to] = word;
+  if (relaxed) machine->block->relaxed.push_back(to);
+}
+
+void fence() {
+  for (const auto& [to, word] : machine->block->unseen) *const_cast<u32*>(to) = word;
+  machine->block->unseen.clear();
+  machine->block->relaxed.clear();
+}
+
+void barrier_init(u64* barrier, u32 arrivals) { *reinterpret_cast<Mbarrier*>(barrier) = {0, arrivals, arrivals, 0}; }
+
+void barrier_arrive(u64* word) {
+  require(!machine->fibre->unfenced_loads, "a thread arrived on an mbarrier with its loads from the ring not fenced");
+  Mbarrier& barrier = *reinterpret_cast<Mbarrier*>(word);
+  require(barrier.pending > 0, "an mbarrier got more arrivals than it expects");
+  --barrier.pending;
+  complete_phase_if_due(barrier);
+}
+
+bool barrier_passed(u64* barrier, u32 parity) { return reinterpret_cast<Mbarrier*>(barrier)->phase != parity; }
+
+void copy_bulk(void* to, const void* from, u32 bytes, u64* word) {
+  require(bytes > 0 && (u64(to) | u64(from) | bytes) % 16 == 0, "a bulk copy is not aligned to 16 bytes");
+  Mbarrier* barrier = reinterpret_cast<Mbarrier*>(word);
+  ++barrier->copies;
+  barrier_arrive(word);
+  std::memset(to, 0xff, bytes);
+  machine->block->copies.push_back({to, from, bytes, barrier});
+}
+
+void note_copied_load() { machine->fibre->unfenced_loads = true; }
+void fence_copies() { machine->fibre->unfenced_loads = false; }
+
+}  // namespace emulator

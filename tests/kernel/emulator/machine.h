@@ -1,0 +1,60 @@
+// A small GPU for tests: a fibre for each thread, run in a seeded random order, with stores and copies delayed.
+//
+// It fails a kernel that deadlocks, splits a warp over different collectives, misaligns an access, frees a ring slot
+// without a fence, or leaves a block with a copy in flight.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "kernel/base.h"
+
+namespace emulator {
+
+using mk::u32;
+using mk::u64;
+
+constexpr int kWarpSize = 32;
+
+struct Grid {
+  int blocks;
+  int threads;
+  int shared_bytes;
+  u64 seed;
+};
+
+// Returns what went wrong, or nothing.
+std::string run(const Grid& grid, const std::function<void()>& kernel);
+
+// The rest is called from inside a kernel.
+
+int thread_index();
+int block_index();
+int block_threads();
+void* shared_memory();
+void require(bool condition, const char* complaint);
+void yield();
+
+enum class Collective { kSync, kShuffle, kMma };
+struct Operands {
+  u32 words[6];
+};
+// Waits for the whole warp, and returns every lane's operands.
+const Operands* exchange(Collective kind, const Operands& mine);
+void barrier(int id, int threads);
+
+// A block sees its own stores at once. Others see a relaxed one soon, in any order, and a plain one after a fence.
+u32 load(const u32* from);
+void store(u32* to, u32 word, bool relaxed);
+void fence();
+
+void barrier_init(u64* barrier, u32 arrivals);
+void barrier_arrive(u64* barrier);
+bool barrier_passed(u64* barrier, u32 parity);
+
+// The destination holds NaNs until the copy lands.
+void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier);
+void note_copied_load();
+void fence_copies();
+
+}  // namespace emulator

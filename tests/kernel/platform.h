@@ -1,0 +1,66 @@
+// The tests' model shape, and a way to run workers on the platform under test.
+#pragma once
+
+#include <stdexcept>
+
+#include "host/pack.h"
+#include "kernel/launch.h"
+
+namespace mk {
+
+// No size fits a tile, a unit or a slot, and every optional stage is on.
+constexpr Shape model_shape() {
+  return {.layers = 2, .hidden = 80, .ffn = 1100, .heads = 6, .kv_heads = 2, .head_dim = 24, .vocabulary = 333,
+          .window = 40, .norm_epsilon = 1e-5f, .query_scale = 0.2f, .qk_norm = true, .biased = true,
+          .float16_embedding = false, .formats = 7};
+}
+constexpr int kTestWorkers = 3;
+
+}  // namespace mk
+
+#ifdef MK_TEST_NVIDIA
+
+#include "platform/nvidia/layout.h"
+#include "platform/nvidia/tuning.h"
+
+namespace mk {
+constexpr Tuning tuning() {
+  return {.shared_bytes = 227 * 1024, .residual_tiles = 3, .in_flight = 2, .l2_ahead = 8, .bytes_per_cycle = 13};
+}
+constexpr host::PairPosition kPairPosition = nvidia::pair_position;
+}  // namespace mk
+
+#include "platform/nvidia/entry.h"
+
+inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
+  static mk::u64 seed = 0;
+  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::tuning().shared_bytes, ++seed};
+  const std::string complaint = emulator::run(grid, [&] { mk::run_block(launch, body); });
+  if (!complaint.empty()) throw std::runtime_error(complaint);
+}
+
+#else
+
+#define MK_TARGET baseline
+#define MK_VECTOR_BYTES 16
+#include <functional>
+
+#include "host/threads.h"
+#include "platform/cpu/layout.h"
+#include "platform/cpu/worker.h"
+
+#include "kernel/step.h"
+
+namespace mk {
+constexpr host::PairPosition kPairPosition = cpu::pair_position;
+}
+
+inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
+  mk::host::in_parallel(launch.workers, [&](int index) {
+    std::vector<mk::Quad> scratch(mk::cpu::scratch_quads(launch.shape));
+    mk::Worker worker(launch, index, scratch.data());
+    body(worker);
+  });
+}
+
+#endif

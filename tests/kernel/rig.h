@@ -1,0 +1,157 @@
+// A random model with the memory to launch it, and plain views of what a launch leaves behind.
+#pragma once
+
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "platform.h"
+
+namespace mk {
+
+using Vector = std::vector<double>;
+constexpr Shape kShape = model_shape();
+constexpr int kTestPages = 2;
+
+struct TestMatrix {
+  int columns = 0;
+  Format format = Format::kPacked;
+  std::vector<u16> bits;
+  std::vector<float> biases;
+  std::vector<Words> tiles;
+  std::vector<float> notes;
+
+  double weight(int output, int column) const {
+    const u16 value = bits[output * columns + column];
+    return format == Format::kFloat16 ? low_float16(value) : low_bf16(value);
+  }
+
+  Matrix pack() {
+    host::Source source{{}, columns, biases.data()};
+    for (size_t output = 0; output < biases.size(); ++output) source.outputs.push_back(&bits[output * columns]);
+    tiles.resize(host::tiles_bytes(biases.size(), columns, format) / sizeof(Words));
+    u8* bytes = reinterpret_cast<u8*>(tiles.data());
+    notes = host::pack(source, format, kPairPosition, bytes, 2).value();
+    return {bytes, notes.data(), int(biases.size()), format};
+  }
+};
+
+class Rig {
+ public:
+  std::mt19937 random{1};
+  std::vector<TestMatrix> matrices{size_t(kShape.matrices())};
+  std::vector<Matrix> table{size_t(kShape.matrices())};
+  std::vector<Span> plan;
+  std::vector<u16> embedding = random_bf16(kShape.vocabulary * kShape.stream_width(), 1);
+  std::vector<float> gains = random_floats((2 * kShape.layers + 1) * kShape.stream_width(), 1, 0.3);
+  std::vector<float> head_gains = random_floats(kShape.layers * 2 * kShape.head_width(), 1.5, 0.3);
+  std::vector<u32> windowed = {0, 1};
+  std::vector<float> turns = random_floats(kTestPages * kPagePositions * kShape.head_width(), 0, 0.7);
+  std::vector<u16> cache = random_bf16(2 * kTestPages * kShape.page_words(), 1);
+  std::vector<u8> seen = std::vector<u8>(kShape.outputs(kHead));
+  std::vector<float> logits;
+  std::vector<u32> reply;
+  u32 alarm[2];
+  Launch launch{};
+
+  Rig() {
+    for (int place = 0; place < kShape.matrices(); ++place) {
+      const Stage stage = place == kShape.place(0, kHead) ? kHead : Stage(place % kLayerStages);
+      if (stage != kAttention) fill(place, stage);
+    }
+    for (int worker = 0; worker < kTestWorkers; ++worker) {
+      for (int stage = 0; stage <= kHead; ++stage) {
+        const int tiles = stage == kAttention ? 0 : kShape.outputs(Stage(stage)) / kTileOutputs;
+        const int first = tiles * worker / kTestWorkers;
+        plan.push_back({first, tiles * (worker + 1) / kTestWorkers - first});
+      }
+    }
+    for (int page = 0; page < kTestPages; ++page)
+      pages_[page] = reinterpret_cast<u32*>(cache.data()) + page * kShape.page_words();
+    launch.shape = kShape;
+    launch.weights = {table.data(), plan.data(), embedding.data(), gains.data(), head_gains.data(), windowed.data()};
+    launch.sequence = {pages_, turns.data(), seen.data()};
+    launch.sampling = {.top_p = 1, .log_min_p = -INFINITY, .repetition_penalty = 1, .choosable = kShape.vocabulary};
+    launch.workers = kTestWorkers;
+    launch.timeout_us = 60'000'000;
+  }
+
+  // With max_tokens 0 the launch keeps the logits.
+  void prepare(std::vector<int> prompt, int start, int max_tokens = 0, int max_rows = kMaxRows) {
+    prompt_ = std::move(prompt);
+    mailboxes_.assign(Mailboxes(kShape).total_words(), kEmpty);
+    ballots_.assign(kBallotBoxes * kTestWorkers * kBallotWords, kEmpty);
+    reply.assign(max_tokens + 1, kEmpty);
+    logits.assign(prompt_.size() * kShape.outputs(kHead), NAN);
+    alarm[0] = alarm[1] = kEmpty;
+    launch.workspace = {mailboxes_.data(), ballots_.data(), &alarm[0], &alarm[1], scores_.data()};
+    launch.request = {.prompt = prompt_.data(), .prompt_length = int(prompt_.size()), .start = start,
+                      .max_tokens = max_tokens, .max_rows = max_rows, .logits = max_tokens ? nullptr : logits.data(),
+                      .cancel = &cancel_, .reply = reply.data()};
+  }
+
+  void run() {
+    run_workers(launch, [](Worker& worker) { run_request(worker); });
+  }
+
+  Mailboxes first_pass_boxes() { return Mailboxes(kShape, mailboxes_.data(), 0); }
+
+  // What a stage received in the first pass, without the input scale.
+  Vector input(int row, int layer, Stage stage) {
+    const u32* box = first_pass_boxes().input(row, layer, stage);
+    const double scale = stage == kAttention ? 1 : kInputScale;
+    Vector values;
+    for (int i = 0; i < (stage == kAttention ? kShape.outputs(kQkv) : kShape.columns(stage)) / 2; ++i)
+      values.insert(values.end(), {low_bf16(box[i]) / scale, high_bf16(box[i]) / scale});
+    return values;
+  }
+
+  double squares(int row, int layer, Stage stage) {
+    const u32* words = first_pass_boxes().input(row, layer, stage) + Mailboxes::squares_at(kShape);
+    double sum = 0;
+    for (int tile = 0; tile < kShape.stream_width() / kTileOutputs; ++tile) sum += bit_cast<float>(words[tile]);
+    return sum;
+  }
+
+  Vector cached(int layer, int kv_head, int position, bool value) const {
+    const int entry = (layer * kShape.kv_heads + kv_head) * kPagePositions + position % kPagePositions;
+    const u16* at = &cache[2 * (position / kPagePositions * kShape.page_words() + entry * kShape.entry_words())];
+    Vector values;
+    for (int i = 0; i < kShape.head_width(); ++i) values.push_back(low_bf16(at[value * kShape.head_width() + i]));
+    return values;
+  }
+
+  std::vector<float> random_floats(size_t count, float mean, float deviation) {
+    std::vector<float> values(count);
+    for (float& value : values) value = std::normal_distribution<float>(mean, deviation)(random);
+    return values;
+  }
+
+  std::vector<u16> random_bf16(size_t count, float deviation) {
+    std::vector<u16> bits;
+    for (float value : random_floats(count, 0, deviation)) bits.push_back(u16(to_bf16(value, 0)));
+    return bits;
+  }
+
+ private:
+  // Layer 0 and the head are packed. Layer 1 has the two plain formats.
+  void fill(int place, Stage stage) {
+    TestMatrix& matrix = matrices[place];
+    matrix.columns = kShape.columns(stage);
+    if (place / kLayerStages == 1) matrix.format = place % 2 ? Format::kBf16 : Format::kFloat16;
+    matrix.biases = random_floats(kShape.outputs(stage), 0, 0.3);
+    matrix.bits = random_bf16(matrix.biases.size() * matrix.columns, 1 / std::sqrt(matrix.columns));
+    if (matrix.format == Format::kFloat16)
+      for (u16& bits : matrix.bits) bits = (random() & 0x83ff) | random() % 13 << 10;
+    table[place] = matrix.pack();
+  }
+
+  std::vector<int> prompt_;
+  std::vector<u32> mailboxes_;
+  std::vector<u32> ballots_;
+  std::vector<float> scores_ = std::vector<float>(kShape.outputs(kHead));
+  u32* pages_[kTestPages];
+  u32 cancel_ = kEmpty;
+};
+
+}  // namespace mk

@@ -1,0 +1,237 @@
+// The stage tests. Each checks one stage's output against a plain reference on the input that the stage really got.
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <string>
+
+#include "reference.h"
+
+using namespace mk;
+
+namespace {
+
+// Half a unit in the last place of a bf16, and what float32 sums may add.
+constexpr double kBf16Rounding = 1.0 / 256, kFloatRounding = 2e-5;
+
+void expect(bool condition, const std::string& what) {
+  if (!condition) throw std::runtime_error(what);
+}
+
+// Each element is within `relative` of its own size, or `absolute` of the vector's root mean square. NaN fails.
+void expect_close(const Vector& got, const Vector& wanted, double relative, double absolute = kFloatRounding) {
+  expect(got.size() == wanted.size(), "the sizes differ");
+  const double rms = std::sqrt(reference::dot(wanted, wanted) / wanted.size());
+  for (size_t i = 0; i < got.size(); ++i)
+    expect(std::abs(got[i] - wanted[i]) <= relative * std::abs(wanted[i]) + absolute * rms,
+           "element " + std::to_string(i) + " is " + std::to_string(got[i]) + ", not " + std::to_string(wanted[i]));
+}
+
+std::vector<int> random_tokens(Rig& rig, int count) {
+  std::vector<int> tokens(count);
+  for (int& token : tokens) token = rig.random() % kShape.vocabulary;
+  return tokens;
+}
+
+// One pass each: with no history, across the window's edge, across a page's edge, and in the second page.
+void for_each_row(const std::function<void(Rig&, int row, int layer)>& check) {
+  Rig rig;
+  for (auto [start, rows] : {std::pair{0, 3}, {36, 8}, {kPagePositions - 2, 5}, {kPagePositions + 70, 1}}) {
+    rig.prepare(random_tokens(rig, rows), start);
+    rig.run();
+    expect(rig.reply[0] == (kReplyEnd | kFine), "the launch failed");
+    for (int row = 0; row < rows; ++row)
+      for (int layer = 0; layer < kShape.layers; ++layer) check(rig, row, layer);
+  }
+}
+
+void check_stream(Rig& rig, int row, int norm) {
+  const int layer = norm / 2;
+  const Stage reader = norm % 2 ? kGateUp : kQkv;
+  Vector x = reference::residual(rig, row, norm);
+  expect_close({rig.squares(row, layer, reader)}, {reference::dot(x, x)}, kFloatRounding);
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= rig.gains[norm * x.size() + i];
+  expect_close(rig.input(row, layer, reader), x, kBf16Rounding);
+}
+
+void check_attention(Rig& rig, int row, int layer) {
+  const int position = rig.launch.request.start + row;
+  for (int kv_head = 0; kv_head < kShape.kv_heads; ++kv_head) {
+    const Vector key = reference::head(rig, row, layer, kShape.heads + kv_head);
+    const Vector value = reference::head(rig, row, layer, kShape.heads + kShape.kv_heads + kv_head);
+    expect_close(rig.cached(layer, kv_head, position, false),
+                 reference::normed_and_turned(rig, key, layer, position, true), kBf16Rounding);
+    expect(rig.cached(layer, kv_head, position, true) == value, "the cache holds another value");
+  }
+  expect_close(rig.input(row, layer, kOutput), reference::attention(rig, row, layer), kBf16Rounding);
+}
+
+void check_head(Rig& rig, int row, int) {
+  const float* logits = &rig.logits[row * kShape.outputs(kHead)];
+  expect_close({logits, logits + kShape.outputs(kHead)}, reference::product(rig, row, 0, kHead), 0);
+}
+
+struct CollectSink : Sink {
+  Quad* outputs;
+  void take(int row, int output, Quad y, int) const { outputs[(row * kShape.stream_width() + output) / 4] = y; }
+};
+
+// One-hot inputs read the weights back through the product, outliers included.
+void test_weights() {
+  Rig rig;
+  TestMatrix* const down[] = {&rig.matrices[kShape.place(0, kDown)], &rig.matrices[kShape.place(1, kDown)]};
+  std::vector<int> columns;
+  for (int i = 0; i < 40; ++i) columns.push_back(i < 2 ? i * (down[0]->columns - 1) : rig.random() % down[0]->columns);
+  // Over 32 outliers in one tile, several in one output, and an output whose weights are all very large.
+  for (int i = 0; i < 100; ++i)
+    down[0]->bits[rig.random() % 24 * down[0]->columns + columns[i % 40]] = (rig.random() & 0x807f) | (1 + i) << 7;
+  for (int column = 0; column < down[0]->columns; ++column) down[0]->bits[30 * down[0]->columns + column] += 50 << 7;
+  for (int layer = 0; layer < 2; ++layer) {
+    std::fill(down[layer]->biases.begin(), down[layer]->biases.end(), 0.f);
+    rig.table[kShape.place(layer, kDown)] = down[layer]->pack();
+  }
+  for (size_t i = 0; i < rig.plan.size(); ++i) rig.plan[i].count *= i % (kHead + 1) == kDown;
+
+  for (size_t first = 0; first < columns.size(); first += kMaxRows) {
+    rig.prepare(std::vector<int>(kMaxRows), 0);
+    const Pass pass{rig.first_pass_boxes(), 0, kMaxRows};
+    std::vector<Quad> outputs[2];
+    for (int layer = 0; layer < 2; ++layer) {
+      outputs[layer].resize(kMaxRows * kShape.stream_width() / 4);
+      for (int row = 0; row < kMaxRows; ++row) {
+        u16* box = reinterpret_cast<u16*>(pass.boxes.input(row, layer, kDown));
+        std::fill_n(box, kShape.columns(kDown), 0);
+        box[columns[first + row]] = to_bf16(kInputScale, 0);
+      }
+    }
+    run_workers(rig.launch, [&](Worker& worker) {
+      for (int layer = 0; layer < 2; ++layer) project<kDown>(worker, pass, layer, CollectSink{{}, outputs[layer].data()});
+    });
+    for (int layer = 0; layer < 2; ++layer)
+      for (int i = 0; i < kMaxRows * kShape.stream_width(); ++i)
+        expect(outputs[layer][i / 4][i % 4] ==
+                   down[layer]->weight(i % kShape.stream_width(), columns[first + i / kShape.stream_width()]),
+               "a weight came back changed");
+  }
+}
+
+void test_rows() {
+  Rig rig;
+  const std::vector<int> prompt = random_tokens(rig, 13);
+  std::vector<float> first;
+  for (int max_rows : {1, 2, 3, 5, 8}) {
+    rig.prepare(prompt, kPagePositions - 7, 0, max_rows);
+    rig.run();
+    if (first.empty()) first = rig.logits;
+    expect(first == rig.logits, "the logits depend on the rows in a pass");
+  }
+}
+
+void test_sampler() {
+  constexpr int kSteps = 6;
+  Rig rig;
+  // Equal outputs give equal logits: ties at every rank.
+  TestMatrix& head = rig.matrices.back();
+  for (int token = 0; token + 111 < kShape.vocabulary; token += 2) {
+    std::copy_n(&head.bits[token * head.columns], head.columns, &head.bits[(token + 111) * head.columns]);
+    head.biases[token + 111] = head.biases[token];
+  }
+  rig.table.back() = head.pack();
+  const float off = -INFINITY;
+  const Sampling cases[] = {
+      {1, 0, 0, 1, off, 1, 333},      {2, 0, 0, 1, off, 1.7, 200},     {3, 1, 0, 1, off, 1, 333},
+      {4, 2, 1, 1, off, 1, 333},      {5, 3, 5, 1, off, 1, 330},       {6, 1, 0, 0.3, off, 1, 333},
+      {7, 1.5, 0, 1, -0.7, 1, 333},   {8, 2, 20, 0.6, off, 1.3, 333},  {9, 50, 7, 0.9, -2, 0.6, 333},
+      {10, 0.7, 300, 0.95, -4, 1, 333},
+  };
+  for (const Sampling& sampling : cases) {
+    std::vector<int> tokens = random_tokens(rig, 2);
+    const auto mark = [&](size_t count) {
+      std::fill(rig.seen.begin(), rig.seen.end(), 0);
+      for (size_t i = 0; i < count; ++i) rig.seen[tokens[i]] = 1;
+    };
+    rig.launch.sampling = sampling;
+    mark(2);
+    rig.prepare(tokens, 0, kSteps);
+    rig.run();
+    expect(rig.reply[kSteps] == (kReplyEnd | kFine), "the launch failed");
+    tokens.insert(tokens.end(), rig.reply.begin(), rig.reply.begin() + kSteps);
+
+    rig.launch.sampling = cases[0];
+    rig.prepare(tokens, 0);
+    rig.run();
+    for (int position = 1; position <= kSteps; ++position) {
+      mark(position + 1);
+      const float* logits = &rig.logits[position * kShape.outputs(kHead)];
+      expect(tokens[position + 1] == reference::sample(logits, rig.seen.data(), sampling, position),
+             "another token was sampled with seed " + std::to_string(sampling.seed));
+    }
+  }
+}
+
+void test_noise() {
+  // The known answers published with Random123.
+  const Words zeros = philox({}, 0), ones = philox(empty_words(), ~0ull);
+  expect(zeros[0] == 0x6627e8d5 && zeros[1] == 0xe169c58d && zeros[2] == 0xbc57ac4c && zeros[3] == 0x9b00dbd8, "zeros");
+  expect(ones[0] == 0x408f276d && ones[1] == 0x41c83b0e && ones[2] == 0xa20bc7c6 && ones[3] == 0x6d5451fd, "ones");
+  std::mt19937 random(2);
+  for (int i = 0; i < 100'000; ++i) {
+    const u32 bits = i == 0 ? 0 : i == 1 ? ~0u : u32(random()) >> i % 32;
+    expect(is_finite(gumbel(bits)) && gumbel(bits) < gumbel_bound(bits), "the bound does not hold");
+    expect(gumbel(bits) < kLargestGumbel, "the largest noise is larger");
+  }
+}
+
+// One worker starts only after the others have given up on it.
+void test_stall() {
+  Rig rig;
+  for (int late = 0; late < kTestWorkers; ++late) {
+    rig.prepare({1, 2, 3}, 0, 5);
+    rig.launch.timeout_us = 50'000;
+    run_workers(rig.launch, [&](Worker& worker) {
+      while (worker.index == late && peek(&rig.alarm[0]) == kEmpty) relax(1000);
+      run_request(worker);
+    });
+    expect(rig.reply[0] == (kReplyEnd | kStalled), "the stall was not reported");
+    expect(rig.alarm[1] == u32(kShape.place(0, kQkv)), "the stall was placed elsewhere");
+  }
+  rig.prepare({1, 2, 3}, 0, 2);
+  rig.launch.timeout_us = 60'000'000;
+  rig.run();
+  expect(rig.reply[2] == (kReplyEnd | kFine), "the next launch failed");
+}
+
+const std::map<std::string, std::function<void()>> kTests = {
+    {"embedding", [] { for_each_row([](Rig& rig, int row, int) { check_stream(rig, row, 0); }); }},
+    {"qkv", [] {
+       for_each_row([](Rig& rig, int row, int layer) {
+         expect_close(rig.input(row, layer, kAttention), reference::product(rig, row, layer, kQkv), kBf16Rounding);
+       });
+     }},
+    {"attention", [] { for_each_row(check_attention); }},
+    {"output", [] { for_each_row([](Rig& rig, int row, int layer) { check_stream(rig, row, 2 * layer + 1); }); }},
+    {"gate_up", [] {
+       for_each_row([](Rig& rig, int row, int layer) {
+         const Vector wanted = reference::gated(reference::product(rig, row, layer, kGateUp));
+         expect_close(rig.input(row, layer, kDown), wanted, kBf16Rounding);
+       });
+     }},
+    {"down", [] { for_each_row([](Rig& rig, int row, int layer) { check_stream(rig, row, 2 * layer + 2); }); }},
+    {"head", [] { for_each_row(check_head); }},
+    {"weights", test_weights},
+    {"rows", test_rows},
+    {"sampler", test_sampler},
+    {"noise", test_noise},
+    {"stall", test_stall},
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    expect(argc == 2 && kTests.contains(argv[1]), "name one test");
+    kTests.at(argv[1])();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}
