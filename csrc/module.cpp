@@ -28,7 +28,8 @@ class Record : public py::class_<T> {
       for (const auto& [field, value] : fields) py::setattr(record, field, value);
       return record.cast<T>();
     }));
-    this->def("__bytes__", [](const T& record) { return py::bytes(reinterpret_cast<const char*>(&record), sizeof(T)); });
+    this->def("__bytes__",
+              [](const T& record) { return py::bytes(reinterpret_cast<const char*>(&record), sizeof(T)); });
   }
 
   template <class Field>
@@ -45,7 +46,9 @@ class Record : public py::class_<T> {
 
 enum class Layout { kCpu, kNvidia };
 
-host::PairPosition pair_position(Layout layout) { return layout == Layout::kCpu ? cpu::pair_position : nvidia::pair_position; }
+host::PairPosition pair_position(Layout layout) {
+  return layout == Layout::kCpu ? cpu::pair_position : nvidia::pair_position;
+}
 
 std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Array<int>& order,
                                  const std::optional<Array<float>>& biases, Format format, Layout layout,
@@ -56,7 +59,8 @@ std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Arr
     if (part.ndim() != 2 || part.shape(1) != source.columns) throw py::value_error("the parts differ in width");
     for (py::ssize_t i = 0; i < part.shape(0); ++i) stacked.push_back(part.data() + i * source.columns);
   }
-  for (py::ssize_t i = 0; i < order.size(); ++i) source.outputs.push_back(order.at(i) < 0 ? nullptr : stacked.at(order.at(i)));
+  for (py::ssize_t i = 0; i < order.size(); ++i)
+    source.outputs.push_back(order.at(i) < 0 ? nullptr : stacked.at(order.at(i)));
   if (order.size() % kTileOutputs || (biases && biases->size() != order.size()) ||
       u64(tiles.size()) != host::tiles_bytes(order.size(), source.columns, format))
     throw py::value_error("the order, the biases and the tiles differ in size");
@@ -116,7 +120,13 @@ void bind_launch(py::module_& module) {
   }
   {
     using Self = Weights;
-    Record<Self>(module, "Weights").FIELD(matrices).FIELD(plan).FIELD(embedding).FIELD(gains).FIELD(head_gains).FIELD(windowed);
+    Record<Self>(module, "Weights")
+        .FIELD(matrices)
+        .FIELD(plan)
+        .FIELD(embedding)
+        .FIELD(gains)
+        .FIELD(head_gains)
+        .FIELD(windowed);
   }
   {
     using Self = Workspace;
@@ -128,22 +138,56 @@ void bind_launch(py::module_& module) {
   }
   {
     using Self = Sampling;
-    Record<Self>(module, "Sampling").FIELD(seed).FIELD(temperature).FIELD(top_k).FIELD(top_p).FIELD(log_min_p).FIELD(repetition_penalty).FIELD(choosable);
+    Record<Self>(module, "Sampling")
+        .FIELD(seed)
+        .FIELD(temperature)
+        .FIELD(top_k)
+        .FIELD(top_p)
+        .FIELD(log_min_p)
+        .FIELD(repetition_penalty)
+        .FIELD(choosable);
   }
   {
     using Self = Request;
-    Record<Self>(module, "Request").FIELD(prompt).FIELD(prompt_length).FIELD(start).FIELD(max_tokens).FIELD(max_rows).FIELD(stop_tokens).FIELD(stop_count).FIELD(logits).FIELD(cancel).FIELD(reply);
+    Record<Self>(module, "Request")
+        .FIELD(prompt)
+        .FIELD(prompt_length)
+        .FIELD(start)
+        .FIELD(max_tokens)
+        .FIELD(max_rows)
+        .FIELD(stop_tokens)
+        .FIELD(stop_count)
+        .FIELD(logits)
+        .FIELD(cancel)
+        .FIELD(reply);
   }
   using Self = Launch;
-  Record<Self>(module, "Launch").FIELD(shape).FIELD(weights).FIELD(workspace).FIELD(sequence).FIELD(sampling).FIELD(request).FIELD(workers).FIELD(timeout_us);
+  Record<Self>(module, "Launch")
+      .FIELD(shape)
+      .FIELD(weights)
+      .FIELD(workspace)
+      .FIELD(sequence)
+      .FIELD(sampling)
+      .FIELD(request)
+      .FIELD(workers)
+      .FIELD(timeout_us);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
-  py::enum_<Format>(module, "Format").value("PACKED", Format::kPacked).value("BF16", Format::kBf16).value("FLOAT16", Format::kFloat16);
+  py::enum_<Format>(module, "Format")
+      .value("PACKED", Format::kPacked)
+      .value("BF16", Format::kBf16)
+      .value("FLOAT16", Format::kFloat16);
   py::enum_<Layout>(module, "Layout").value("CPU", Layout::kCpu).value("NVIDIA", Layout::kNvidia);
-  py::enum_<Stage>(module, "Stage").value("QKV", kQkv).value("ATTENTION", kAttention).value("OUTPUT", kOutput).value("GATE_UP", kGateUp).value("DOWN", kDown).value("HEAD", kHead);
+  py::enum_<Stage>(module, "Stage")
+      .value("QKV", kQkv)
+      .value("ATTENTION", kAttention)
+      .value("OUTPUT", kOutput)
+      .value("GATE_UP", kGateUp)
+      .value("DOWN", kDown)
+      .value("HEAD", kHead);
   bind_shape(module);
   bind_launch(module);
 
@@ -157,12 +201,17 @@ PYBIND11_MODULE(_core, module) {
   module.attr("STALLED") = u32(kStalled);
   module.attr("NOT_FINITE") = u32(kNotFinite);
   module.attr("STOPPED") = u32(kStopped);
+  module.attr("CANCELLED") = u32(kCancelled);
 
   module.def("tiles_bytes", host::tiles_bytes);
-  module.def("pair_position", [](Layout layout, Format format, int output, int pair) { return pair_position(layout)(format, output, pair); });
-  module.def("pack", pack, py::arg("parts"), py::arg("order"), py::arg("biases"), py::arg("format"), py::arg("layout"), py::arg("tiles").noconvert(), py::arg("threads"));
+  module.def("pair_position", [](Layout layout, Format format, int output, int pair) {
+    return pair_position(layout)(format, output, pair);
+  });
+  module.def("pack", pack, py::arg("parts"), py::arg("order"), py::arg("biases"), py::arg("format"), py::arg("layout"),
+             py::arg("tiles").noconvert(), py::arg("threads"));
   module.def("read_reply", read_reply, py::arg("reply").noconvert(), py::arg("first"), py::arg("polls"));
-  module.def("read_memory", [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
+  module.def("read_memory",
+             [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
   module.def("cpu_targets", host::cpu_targets);
   py::class_<host::CpuRun>(module, "CpuRun")
       .def(py::init<const Launch&, const std::string&>())

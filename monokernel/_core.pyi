@@ -16,6 +16,7 @@ REPLY_END: int
 STALLED: int
 NOT_FINITE: int
 STOPPED: int
+CANCELLED: int
 
 class Format(Enum):
     PACKED = 0

@@ -87,6 +87,8 @@ def _read_tokenizer(files: Files, config: PreTrainedConfig) -> PreTrainedTokeniz
             files.folder, config=config, trust_remote_code=False
         )
     except Exception as error:  # tokenizers raises Exception itself
+        for path in sorted(files.folder.glob("*.json")):
+            files.read_json(path.name)  # names the file, if one is cut off
         raise CheckpointError(f"cannot read the tokenizer files of {files.name}: {one_line(error)}") from error
     return tokenizer
 
@@ -99,7 +101,7 @@ def _tie(description: Description, stored: set[str]) -> Description:
     return description
 
 
-def _ids(value: object) -> frozenset[int]:
+def _ids(value: Any) -> frozenset[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(token, int) for token in ids):
         raise CheckpointError(f"eos_token_id is {value!r}; it must be an id or a list of ids")

@@ -107,7 +107,9 @@ class Description:
 
     def norms(self) -> list[str]:
         """The norms of the residual stream, in the order they run."""
-        return [name for layer in self.layers for name in (layer.mixer.norm, layer.feed_forward.norm)] + [self.final_norm]
+        return [name for layer in self.layers for name in (layer.mixer.norm, layer.feed_forward.norm)] + [
+            self.final_norm
+        ]
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {self.embedding: (self.vocabulary, self.hidden)}

@@ -51,7 +51,9 @@ class Engine:
         self._flights: list[Flight] = []  # the latest, if any
         self._land = weakref.finalize(self, _land, self._flights)
 
-    def generate(self, job: Job, settings: Settings, max_tokens: int, stops: Collection[int]) -> Generator[list[int], None, None]:
+    def generate(
+        self, job: Job, settings: Settings, max_tokens: int, stops: Collection[int]
+    ) -> Generator[list[int], None, None]:
         """Yields tokens as they arrive. Closing the generator cancels the kernel."""
         end = len(job.tokens) + max_tokens
         while len(job.tokens) < end and not job.stopped:
@@ -68,6 +70,11 @@ class Engine:
         with self._flight(Job(tokens), 0, Settings(), (), logits) as flight:
             flight.read()
         return logits[:, : self.shape.vocabulary]
+
+    @property
+    def flight(self) -> Flight:
+        """The latest launch."""
+        return self._flights[-1]
 
     def close(self) -> None:
         self._closed = True

@@ -9,7 +9,13 @@ from monokernel import _core
 from monokernel.backends.base import Backend, Launcher
 from monokernel.errors import KernelError
 
-LAYER_STAGES = ("the QKV projection", "attention", "the output projection", "the gate projection", "the down projection")
+LAYER_STAGES = (
+    "the QKV projection",
+    "attention",
+    "the output projection",
+    "the gate projection",
+    "the down projection",
+)
 # The host's word and the kernel's are on different cache lines.
 CANCEL_AT, REPLY_AT = 0, 32
 

@@ -22,7 +22,9 @@ def report() -> str:
         lines[device] = _describe(device)
     try:
         chosen = choose_backend("auto").device
-        lines["auto"] = f"{chosen}, because " + ("no GPU was found" if chosen.type == "cpu" else "it is a supported GPU")
+        lines["auto"] = f"{chosen}, because " + (
+            "no GPU was found" if chosen.type == "cpu" else "it is a supported GPU"
+        )
     except DeviceError as error:
         lines["auto"] = f"fails: {error}"
     return "\n".join(f"{name:<14}{value}" for name, value in lines.items())

@@ -27,6 +27,8 @@ class KvCache:
         """The RoPE table. It is made a page at a time, so no entry depends on how the table grew."""
         starts = range(len(self._turns), positions, PAGE_POSITIONS)
         if starts:
-            new = torch.cat([self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts])
+            new = torch.cat(
+                [self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts]
+            )
             self._turns = torch.cat([self._turns, new.to(self._device)])
         return self._turns

@@ -75,7 +75,9 @@ class Model:
 
         available = min(backend.free_memory(), max_memory or 2**63)
         packs = packed and checkpoint.tensors.dtype(description.head.weight) != torch.float16
-        fit_context(description, stored_bytes(description, Format.PACKED if packs else Format.BF16), available, max_context)
+        fit_context(
+            description, stored_bytes(description, Format.PACKED if packs else Format.BF16), available, max_context
+        )
         weights = Weights(checkpoint, backend, packed)
         self.max_context = fit_context(description, weights.nbytes, available, max_context)
         if max_context is None and self.max_context < description.max_context:
@@ -133,7 +135,9 @@ class Model:
             reply = ", the reply included" if room else ""
             raise PromptError(f"the prompt has {len(ids)} tokens, and the context holds {self.max_context}{reply}")
 
-    def _chunks(self, engine: Engine, ids: list[int], settings: Settings, started: float) -> Generator[Chunk, None, None]:
+    def _chunks(
+        self, engine: Engine, ids: list[int], settings: Settings, started: float
+    ) -> Generator[Chunk, None, None]:
         room = self.max_context - len(ids)
         stops = {token for token in self._eos if 0 <= token < self._vocabulary and not settings.ignore_eos}
         text = None
@@ -153,7 +157,9 @@ class Model:
             )
             return Chunk(new_text, tokens, stats, finish_reason)
 
-        arrivals = engine.generate(job, settings, min(settings.max_tokens or room, room), stops | {*settings.stop_token_ids})
+        arrivals = engine.generate(
+            job, settings, min(settings.max_tokens or room, room), stops | {*settings.stop_token_ids}
+        )
         with closing(arrivals):
             for tokens in arrivals:
                 last = time.perf_counter()

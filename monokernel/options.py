@@ -65,9 +65,17 @@ RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "top_p": ("above 0, up to 1", lambda v: _is_number(v) and 0 < v <= 1, float),
     "min_p": ("from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1, float),
     "repetition_penalty": ("a number above 0", lambda v: _is_number(v) and v > 1e-30, float),
-    "seed": ("an integer that fits 64 bits", lambda v: is_integer(v) and -(2**63) <= v < 2**64, lambda v: int(v) % 2**64),
+    "seed": (
+        "an integer that fits 64 bits",
+        lambda v: is_integer(v) and -(2**63) <= v < 2**64,
+        lambda v: int(v) % 2**64,
+    ),
     "stop": ("a string or a list of them, none empty", lambda v: all(isinstance(s, str) and s for s in v), tuple),
-    "stop_token_ids": ("a list of ids", lambda v: all(is_integer(i) and i >= 0 for i in v), lambda v: tuple(map(int, v))),
+    "stop_token_ids": (
+        "a list of ids",
+        lambda v: all(is_integer(i) and i >= 0 for i in v),
+        lambda v: tuple(map(int, v)),
+    ),
     "ignore_eos": ("True or False", lambda v: isinstance(v, bool), bool),
     "speculate": ("True or False", lambda v: isinstance(v, bool), bool),
     "chat_template_kwargs": ("a mapping", lambda v: isinstance(v, Mapping), dict),
@@ -106,7 +114,9 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in UNIMPLEMENTED_DEFAULTS.items():
         if generation_config.get(name) not in (None, neutral):
-            raise UnsupportedModelError(f"{name}={generation_config[name]!r} in generation_config.json is not implemented")
+            raise UnsupportedModelError(
+                f"{name}={generation_config[name]!r} in generation_config.json is not implemented"
+            )
     given = {name: generation_config.get(name) for name in SAMPLING_DEFAULTS}
     try:
         defaults = check_options(given | {"stop": generation_config.get("stop_strings")})

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
@@ -42,7 +41,7 @@ class Detokenizer:
     def _settle(self, text: str) -> str:
         alone = self._decode(self._pending)
         # Bytes that are not UTF-8 can spoil the context's text too, which has already been given out.
-        new = text[len(self._known) :] if len(commonprefix([text, self._known])) == len(self._known) else alone
+        new = text[len(self._known) :] if text.startswith(self._known) else alone
         self._context, self._known, self._pending = self._pending, alone, []
         return new
 
@@ -51,39 +50,42 @@ class Detokenizer:
 
 
 class ReplyText:
-    """Holds back whatever could be the start of a stop string. Special tokens have no text, but can be stops."""
+    """Holds back whatever could be the start of a stop string. Special tokens have no text, but a stop can name one."""
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
-        self._detokenizer, self._stops = detokenizer, stops
-        self._held = ""  # as stop strings see it
-        self._hidden: list[bool] = []  # for each held character, whether it belongs to a special token
+        self._detokenizer, self._stops = detokenizer, tuple(stops)
+        self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
         self.stopped = False
 
     def add(self, token: int) -> str:
         if not self._stops:
             return self._detokenizer.add(token)
         special = self._detokenizer.special_text(token)
-        return self._scan(special or self._detokenizer.add(token), hidden=bool(special))
+        return self._scan(special or self._detokenizer.add(token), shown=not special)
 
     def flush(self) -> str:
         if self.stopped:
             return ""
-        text = self._scan(self._detokenizer.flush(), hidden=False)
+        text = self._scan(self._detokenizer.flush(), shown=True)
         return text if self.stopped else text + self._release(len(self._held))
 
-    def _scan(self, text: str, hidden: bool) -> str:
-        self._held += text
-        self._hidden += [hidden] * len(text)
-        if matches := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self.stopped = True
-            return self._release(min(matches))
-        starts = range(len(self._held) + 1)
-        undecided = (at for at in starts if any(stop.startswith(self._held[at:]) for stop in self._stops))
+    def _scan(self, text: str, shown: bool) -> str:
+        self._held += [(char, shown) for char in text]
+        starts = range(len(self._held))
+        tails = [(at, self._text(at, specials)) for at in starts for specials in (True, False)]
+        for at, tail in tails:
+            if tail.startswith(self._stops):
+                self.stopped = True
+                return self._release(at)
+        undecided = (at for at, tail in tails if tail and any(stop.startswith(tail) for stop in self._stops))
         return self._release(next(undecided, len(self._held)))
 
+    def _text(self, start: int, specials: bool, stop: int | None = None) -> str:
+        return "".join(char for char, shown in self._held[start:stop] if shown or specials)
+
     def _release(self, count: int) -> str:
-        text = "".join(char for char, hidden in zip(self._held[:count], self._hidden, strict=False) if not hidden)
-        self._held, self._hidden = self._held[count:], self._hidden[count:]
+        text = self._text(0, specials=False, stop=count)
+        del self._held[:count]
         return text
 
 

@@ -52,7 +52,9 @@ class Weights:
         places = list(projections(description))
         self.matrices: dict[int, PackedMatrix] = {}
         sizes = {place: _tiles_bytes(shape, item.stage, Format.BF16) for place, item in enumerate(places) if item}
-        with tqdm(desc="Packing", total=sum(sizes.values()), unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        with tqdm(
+            desc="Packing", total=sum(sizes.values()), unit="B", unit_scale=True, leave=False, disable=None
+        ) as bar:
             for place, projection in enumerate(places):
                 if projection:
                     self.matrices[place] = _pack(checkpoint, shape, projection, backend, arena, packed)
@@ -68,7 +70,9 @@ class Weights:
         embedding_type = torch.float16 if shape.float16_embedding else torch.bfloat16
         self.embedding = widened(tensors[description.embedding], embedding_type)
         self.gains = widened(torch.stack([tensors[name].float() for name in description.norms()]), torch.float32)
-        halves = [tensors[name].float().view(2, -1) for layer in description.layers for name in layer.mixer.qk_norms or ()]
+        halves = [
+            tensors[name].float().view(2, -1) for layer in description.layers for name in layer.mixer.qk_norms or ()
+        ]
         spare = (shape.head_width - shape.head_dim) // 2
         self.head_gains = (pad(torch.stack(halves), (0, spare)) if halves else torch.empty(0)).to(backend.device)
         self.windowed = torch.tensor([layer.mixer.windowed for layer in description.layers]).int().to(backend.device)

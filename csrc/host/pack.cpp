@@ -65,7 +65,8 @@ class TilePacker {
   }
 
  private:
-  bool encode(u32 output, const u16* weights, short shift, u16* __restrict codes, std::vector<Outlier>& outliers) const {
+  bool encode(u32 output, const u16* weights, short shift, u16* __restrict codes,
+              std::vector<Outlier>& outliers) const {
     u32 rank = 0;
     for (int first = 0; first < source_.columns; first += kUnitColumns) {
       const int end = std::min(first + kUnitColumns, source_.columns);
@@ -134,7 +135,8 @@ std::optional<std::vector<float>> pack(const Source& source, Format format, Pair
   u8* list = reinterpret_cast<u8*>(notes.data() + Matrix::outliers_at(outputs));
   u32 listed = 0;
   for (int tile = 0; tile < count; ++tile) {
-    for (const Outlier& outlier : outliers[tile]) std::memcpy(list + listed++ * sizeof outlier, &outlier, sizeof outlier);
+    for (const Outlier& outlier : outliers[tile])
+      std::memcpy(list + listed++ * sizeof outlier, &outlier, sizeof outlier);
     notes[2 * outputs + tile + 1] = bit_cast<float>(listed);
   }
   return notes;

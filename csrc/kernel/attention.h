@@ -75,7 +75,8 @@ class Rotation {
   MK_INLINE Rotation(const Worker& worker, const Team& team, int layer, int position, bool of_key) {
     const Shape shape = worker.shape();
     load(team, turn_, worker.launch.sequence.turns + u64(position) * shape.head_width(), shape);
-    if (shape.qk_norm) load(team, gain_, worker.launch.weights.head_gains + (2 * layer + of_key) * shape.head_width(), shape);
+    if (shape.qk_norm)
+      load(team, gain_, worker.launch.weights.head_gains + (2 * layer + of_key) * shape.head_width(), shape);
   }
 
   MK_INLINE void apply(const Shape& shape, const Team& team, const Words* pieces, float scale, Head& result) const {

@@ -11,7 +11,8 @@ class Mailboxes {
   MK_INLINE constexpr Mailboxes(const Shape& shape, u32* both_sets = nullptr, int pass = 0)
       : words_(both_sets), set_(pass & 1), layers_(shape.layers), sizes_{} {
     MK_UNROLL
-    for (int stage = 0; stage < kLayerStages; ++stage) sizes_[stage] = round_up(input_words(shape, Stage(stage)), kLineWords);
+    for (int stage = 0; stage < kLayerStages; ++stage)
+      sizes_[stage] = round_up(input_words(shape, Stage(stage)), kLineWords);
   }
 
   MK_INLINE constexpr int row_words() const { return start(layers_, kAttention); }

@@ -1,7 +1,7 @@
 // The stages that multiply by a matrix, and the embedding.
 //
-// The platform's project() hands a sink four consecutive outputs of one row at a time. It calls prepare(output) before it
-// waits for the input, so that loads are off the critical path, and passes the result on to take().
+// The platform's project() hands a sink four consecutive outputs of one row at a time. It calls prepare(output) before
+// it waits for the input, so that loads are off the critical path, and passes the result on to take().
 #pragma once
 
 #include "kernel/launch.h"

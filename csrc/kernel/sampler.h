@@ -18,7 +18,9 @@ struct Rank {
   float score = -kLargestFloat;
   int token = 0;
 
-  MK_INLINE bool above(Rank other) const { return score > other.score || (score == other.score && token > other.token); }
+  MK_INLINE bool above(Rank other) const {
+    return score > other.score || (score == other.score && token > other.token);
+  }
 };
 
 // The leader of a draw. A tie goes to the lower id, as in torch.argmax.
@@ -113,7 +115,8 @@ struct HeadSink {
     if (row != pass.rows - 1) return;
     const Quad scores = quad_of([&](int i) {
       float score = logits[i];
-      if (seen >> 8 * i & 1) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+      if (seen >> 8 * i & 1)
+        score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
       if (sampling.temperature > 0) score /= sampling.temperature;
       // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
       return output + i < sampling.choosable ? greater(-kLargestFloat, lesser(kLargestFloat, score)) + 0.f

@@ -21,7 +21,9 @@ from monokernel.memory import gigabytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = ", ".join(SHAPES)
-    parser.add_argument("models", nargs="+", metavar="model", help=f"a checkpoint, or a shape with random weights: {shapes}")
+    parser.add_argument(
+        "models", nargs="+", metavar="model", help=f"a checkpoint, or a shape with random weights: {shapes}"
+    )
     parser.add_argument("--prompt-tokens", type=int, default=32, help="default: 32")
     parser.add_argument("--tokens", type=int, default=128, help="in the reply; default: 128")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown; default: 3")
@@ -42,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     bandwidth = read_bandwidth(device)
     if not arguments.json:
-        ceiling = f"reads {bandwidth / 1e9:,.1f} GB/s" if bandwidth else "install monokernel[bench] to see its bandwidth"
+        ceiling = (
+            f"reads {bandwidth / 1e9:,.1f} GB/s" if bandwidth else "install monokernel[bench] to see its bandwidth"
+        )
         print(f"{backend.describe()}; {ceiling}")
         print(f"{setup.prompt_tokens} tokens in and {setup.tokens} out, median of {setup.repeats}", flush=True)
     results = []

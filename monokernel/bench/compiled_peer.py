@@ -1,7 +1,7 @@
 """A decoder in plain PyTorch under torch.compile, with the whole step in one CUDA graph on a GPU."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -40,7 +40,7 @@ class CompiledDecoder:
 
         torch.compiler.reset()
         # One compiled layer serves them all. The tuning is what makes Inductor's matrix-vector products fast.
-        options = {"coordinate_descent_tuning": device.type == "cuda"}
+        options: dict[str, Any] = {"coordinate_descent_tuning": device.type == "cuda"}
         layer_step = torch.compile(self._run_layer, fullgraph=True, dynamic=False, options=options)
         head_step = torch.compile(self._run_head, fullgraph=True, dynamic=False, options=options)
 
@@ -51,7 +51,8 @@ class CompiledDecoder:
             head_step(x)
 
         self._step = step
-        step(), step()
+        for _ in range(2):  # compiles and tunes, outside the graph
+            step()
         if device.type == "cuda":
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.device(device), torch.cuda.graph(graph):

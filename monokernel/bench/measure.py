@@ -25,7 +25,15 @@ SAMPLERS: dict[str, dict[str, Any]] = {
     "top-k 20, top-p 0.95": {"temperature": 1, "top_k": 20, "top_p": 0.95},
 }
 # Overrides a checkpoint's generation_config.json.
-PLAIN = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "stop": (), "ignore_eos": True, "speculate": False}
+PLAIN: dict[str, Any] = {
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "stop": (),
+    "ignore_eos": True,
+    "speculate": False,
+}
 CHECKED_TOKENS = 64
 # A peer whose last logits are this far from float32 is computing something else.
 PEER_ERROR = 0.25

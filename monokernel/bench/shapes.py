@@ -30,11 +30,8 @@ TENSORS_PER_SHARD = 32
 
 def shape_config(name: str) -> PreTrainedConfig:
     family, *sizes = SHAPES[name]
-    fields = dict(zip(FIELDS, sizes, strict=True))
-    config: PreTrainedConfig = CONFIG_MAPPING[str(family)](
-        **fields, max_position_embeddings=40960, bos_token_id=None, eos_token_id=None, dtype="bfloat16"
-    )
-    return config
+    common = {"max_position_embeddings": 40960, "bos_token_id": None, "eos_token_id": None, "dtype": "bfloat16"}
+    return CONFIG_MAPPING[str(family)].from_dict(dict(zip(FIELDS, sizes, strict=True)) | common)
 
 
 def write_checkpoint(config: PreTrainedConfig, folder: Path, device: torch.device) -> None:

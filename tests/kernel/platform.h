@@ -10,9 +10,20 @@ namespace mk {
 
 // No size fits a tile, a unit or a slot, and every optional stage is on.
 constexpr Shape model_shape() {
-  return {.layers = 2, .hidden = 80, .ffn = 1100, .heads = 6, .kv_heads = 2, .head_dim = 24, .vocabulary = 333,
-          .window = 40, .norm_epsilon = 1e-5f, .query_scale = 0.2f, .qk_norm = true, .biased = true,
-          .float16_embedding = false, .formats = 7};
+  return {.layers = 2,
+          .hidden = 80,
+          .ffn = 1100,
+          .heads = 6,
+          .kv_heads = 2,
+          .head_dim = 24,
+          .vocabulary = 333,
+          .window = 40,
+          .norm_epsilon = 1e-5f,
+          .query_scale = 0.2f,
+          .qk_norm = true,
+          .biased = true,
+          .float16_embedding = false,
+          .formats = 7};
 }
 constexpr int kTestWorkers = 3;
 

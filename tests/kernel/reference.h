@@ -14,10 +14,12 @@ inline double dot(const Vector& a, const Vector& b) { return std::inner_product(
 inline Vector product(Rig& rig, int row, int layer, Stage stage) {
   const TestMatrix& matrix = rig.matrices[kShape.place(layer, stage)];
   const Vector x = rig.input(row, layer, stage);
-  const double rms = reads_stream(stage) ? std::sqrt(rig.squares(row, layer, stage) / kShape.hidden + kShape.norm_epsilon) : 1;
+  const double rms =
+      reads_stream(stage) ? std::sqrt(rig.squares(row, layer, stage) / kShape.hidden + kShape.norm_epsilon) : 1;
   Vector y(matrix.biases.begin(), matrix.biases.end());
   for (size_t output = 0; output < y.size(); ++output)
-    for (int column = 0; column < matrix.columns; ++column) y[output] += matrix.weight(output, column) * x[column] / rms;
+    for (int column = 0; column < matrix.columns; ++column)
+      y[output] += matrix.weight(output, column) * x[column] / rms;
   return y;
 }
 
@@ -96,7 +98,8 @@ inline int sample(const float* logits, const u8* seen, const Sampling& sampling,
     double mass = 0, above = 0;
     for (auto [score, token] : ranked) mass += std::exp(double(score) - peak);
     size_t kept = 0;
-    while (kept < ranked.size() && above < sampling.top_p * mass) above += std::exp(double(ranked[kept++].first) - peak);
+    while (kept < ranked.size() && above < sampling.top_p * mass)
+      above += std::exp(double(ranked[kept++].first) - peak);
     if (sampling.top_p < 1) ranked.resize(kept);
     keep_from(peak + sampling.log_min_p);
   }

@@ -85,9 +85,14 @@ class Rig {
     logits.assign(prompt_.size() * kShape.outputs(kHead), NAN);
     alarm[0] = alarm[1] = kEmpty;
     launch.workspace = {mailboxes_.data(), ballots_.data(), &alarm[0], &alarm[1], scores_.data()};
-    launch.request = {.prompt = prompt_.data(), .prompt_length = int(prompt_.size()), .start = start,
-                      .max_tokens = max_tokens, .max_rows = max_rows, .logits = max_tokens ? nullptr : logits.data(),
-                      .cancel = &cancel_, .reply = reply.data()};
+    launch.request = {.prompt = prompt_.data(),
+                      .prompt_length = int(prompt_.size()),
+                      .start = start,
+                      .max_tokens = max_tokens,
+                      .max_rows = max_rows,
+                      .logits = max_tokens ? nullptr : logits.data(),
+                      .cancel = &cancel_,
+                      .reply = reply.data()};
   }
 
   void run() {

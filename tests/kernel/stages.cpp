@@ -104,7 +104,8 @@ void test_weights() {
       }
     }
     run_workers(rig.launch, [&](Worker& worker) {
-      for (int layer = 0; layer < 2; ++layer) project<kDown>(worker, pass, layer, CollectSink{{}, outputs[layer].data()});
+      for (int layer = 0; layer < 2; ++layer)
+        project<kDown>(worker, pass, layer, CollectSink{{}, outputs[layer].data()});
     });
     for (int layer = 0; layer < 2; ++layer)
       for (int i = 0; i < kMaxRows * kShape.stream_width(); ++i)
@@ -138,9 +139,9 @@ void test_sampler() {
   rig.table.back() = head.pack();
   const float off = -INFINITY;
   const Sampling cases[] = {
-      {1, 0, 0, 1, off, 1, 333},      {2, 0, 0, 1, off, 1.7, 200},     {3, 1, 0, 1, off, 1, 333},
-      {4, 2, 1, 1, off, 1, 333},      {5, 3, 5, 1, off, 1, 330},       {6, 1, 0, 0.3, off, 1, 333},
-      {7, 1.5, 0, 1, -0.7, 1, 333},   {8, 2, 20, 0.6, off, 1.3, 333},  {9, 50, 7, 0.9, -2, 0.6, 333},
+      {1, 0, 0, 1, off, 1, 333},        {2, 0, 0, 1, off, 1.7, 200},    {3, 1, 0, 1, off, 1, 333},
+      {4, 2, 1, 1, off, 1, 333},        {5, 3, 5, 1, off, 1, 330},      {6, 1, 0, 0.3, off, 1, 333},
+      {7, 1.5, 0, 1, -0.7, 1, 333},     {8, 2, 20, 0.6, off, 1.3, 333}, {9, 50, 7, 0.9, -2, 0.6, 333},
       {10, 0.7, 300, 0.95, -4, 1, 333},
   };
   for (const Sampling& sampling : cases) {
@@ -202,14 +203,16 @@ void test_stall() {
 
 const std::map<std::string, std::function<void()>> kTests = {
     {"embedding", [] { for_each_row([](Rig& rig, int row, int) { check_stream(rig, row, 0); }); }},
-    {"qkv", [] {
+    {"qkv",
+     [] {
        for_each_row([](Rig& rig, int row, int layer) {
          expect_close(rig.input(row, layer, kAttention), reference::product(rig, row, layer, kQkv), kBf16Rounding);
        });
      }},
     {"attention", [] { for_each_row(check_attention); }},
     {"output", [] { for_each_row([](Rig& rig, int row, int layer) { check_stream(rig, row, 2 * layer + 1); }); }},
-    {"gate_up", [] {
+    {"gate_up",
+     [] {
        for_each_row([](Rig& rig, int row, int layer) {
          const Vector wanted = reference::gated(reference::product(rig, row, layer, kGateUp));
          expect_close(rig.input(row, layer, kDown), wanted, kBf16Rounding);

@@ -60,7 +60,9 @@ static_assert(sizeof(Shared) <= tuning().shared_bytes, "the block must fit the c
 MK_INLINE Shared& shared() { return *static_cast<Shared*>(shared_memory()); }
 
 // The stage at a place that has a matrix or attention.
-MK_INLINE Stage stage_at(int place) { return place == model_shape().place(0, kHead) ? kHead : Stage(place % kLayerStages); }
+MK_INLINE Stage stage_at(int place) {
+  return place == model_shape().place(0, kHead) ? kHead : Stage(place % kLayerStages);
+}
 
 MK_INLINE int places_in_pass(bool with_head) { return model_shape().place(0, kHead) + with_head; }
 

@@ -67,19 +67,19 @@ MK_INLINE void mma(Quad& c, Words a, u32 b0, u32 b1) {
 
 // Global memory. Loads are volatile so that they start where they are written, ahead of a wait.
 
-#define MK_LOAD(name, instruction)                                                     \
-  MK_INLINE u32 name(const void* from) {                                               \
-    u32 word;                                                                          \
-    asm volatile(instruction ".u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");    \
-    return word;                                                                       \
-  }                                                                                    \
-  MK_INLINE Words name##4(const void* from) {                                          \
-    Words w;                                                                           \
-    asm volatile(instruction ".v4.u32 {%0,%1,%2,%3}, [%4];"                            \
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])                      \
-                 : "l"(from)                                                           \
-                 : "memory");                                                          \
-    return w;                                                                          \
+#define MK_LOAD(name, instruction)                                                  \
+  MK_INLINE u32 name(const void* from) {                                            \
+    u32 word;                                                                       \
+    asm volatile(instruction ".u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory"); \
+    return word;                                                                    \
+  }                                                                                 \
+  MK_INLINE Words name##4(const void* from) {                                       \
+    Words w;                                                                        \
+    asm volatile(instruction ".v4.u32 {%0,%1,%2,%3}, [%4];"                         \
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])                   \
+                 : "l"(from)                                                        \
+                 : "memory");                                                       \
+    return w;                                                                       \
   }
 MK_LOAD(load_constant, "ld.global.nc")  // memory that no launch changes
 MK_LOAD(load_written, "ld.global.cg")   // memory whose writes a vote or a worker's barrier has ordered
@@ -92,7 +92,8 @@ MK_INLINE u32* load_pointer(u32* const* from) {
   return pointer;
 }
 MK_INLINE void store4(void* to, Words w) {
-  asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+  asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
 }
 MK_INLINE void post(u32* to, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
@@ -157,8 +158,8 @@ MK_INLINE void copy_bulk(void* shared, const void* from, u32 bytes, u64* barrier
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(shared)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }

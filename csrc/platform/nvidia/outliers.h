@@ -81,7 +81,8 @@ class OutlierWarp {
       MK_UNROLL
       for (int row = 0; row < kMaxRows; ++row) {
         any = greater(any, pairs[row]);
-        if (pairs[row] == kEmpty) pairs[row] = peek(box + row * Mailboxes(model_shape()).row_words() + outlier.column / 2);
+        if (pairs[row] == kEmpty)
+          pairs[row] = peek(box + row * Mailboxes(model_shape()).row_words() + outlier.column / 2);
       }
       return any != kEmpty;
     });

@@ -26,7 +26,8 @@ MK_INLINE void multiply_step(Quad& sum, const Words* raw, int step, u32 b0, u32 
     for (int i = 0; i < 4; ++i) {
       const float low = low_float16(raw[step][i]), high = high_float16(raw[step][i]);
       leading[i] = permute_bytes(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
-      rest[i] = permute_bytes(bit_cast<u32>(low - low_bf16(leading[i])), bit_cast<u32>(high - high_bf16(leading[i])), 0x7632);
+      rest[i] =
+          permute_bytes(bit_cast<u32>(low - low_bf16(leading[i])), bit_cast<u32>(high - high_bf16(leading[i])), 0x7632);
     }
     mma(sum, leading, b0, b1);
     mma(sum, rest, b0, b1);
@@ -176,7 +177,9 @@ MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& 
 
     const Handover& warps = worker.hand_over();
     batch.deliver(sink, prepared, [&] {
-      const auto over_warps = [](auto at) { return ((at(0) + at(1)) + (at(2) + at(3))) + ((at(4) + at(5)) + (at(6) + at(7))); };
+      const auto over_warps = [](auto at) {
+        return ((at(0) + at(1)) + (at(2) + at(3))) + ((at(4) + at(5)) + (at(6) + at(7)));
+      };
       static_assert(kWarps == 8, "over_warps() names each warp");
       const Quad sum = over_warps([&](int w) { return warps.sums[w][worker.thread()]; });
       const float all_squares = over_warps([&](int w) { return warps.scalars[w][batch.row]; });

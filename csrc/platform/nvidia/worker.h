@@ -145,13 +145,15 @@ class Worker : public WorkerBase {
   MK_INLINE void merge(const Blend<1>& blend, Publish publish) {
     float peak = blend.peak;
     MK_UNROLL
-    for (int distance = Team::kSize; distance < kLanes; distance *= 2) peak = greater(peak, shuffle_xor(peak, distance));
+    for (int distance = Team::kSize; distance < kLanes; distance *= 2)
+      peak = greater(peak, shuffle_xor(peak, distance));
     const float weight = exponential(blend.peak - peak);
     const auto over_teams = [&](float value) { return lane_sum<Team::kSize, kLanes>(value * weight); };
     const float mass = over_teams(blend.mass);
     const Quad even = quad_of([&](int i) { return over_teams(blend.sum.even[0][i]); });
     const Quad odd = quad_of([&](int i) { return over_teams(blend.sum.odd[0][i]); });
-    if (lane() < Team::kPieces) outbox().sums[warp()][lane()] = even, outbox().sums[warp()][Team::kPieces + lane()] = odd;
+    if (lane() < Team::kPieces)
+      outbox().sums[warp()][lane()] = even, outbox().sums[warp()][Team::kPieces + lane()] = odd;
     if (lane() == 0) outbox().scalars[warp()][0] = peak, outbox().scalars[warp()][1] = mass;
 
     const Handover& warps = hand_over();

@@ -184,7 +184,8 @@ std::string run(const Grid& grid, const std::function<void()>& kernel) {
     for (Block& block : state.blocks) {
       if (state.random() % 32 == 0) block.pace = state.random() % 4;
       for (int i = 0; i < block.pace; ++i) run_for_a_while(block);
-      if (stuck(block) && state.complaint.empty()) state.complaint = "threads wait at a barrier that others never reach";
+      if (stuck(block) && state.complaint.empty())
+        state.complaint = "threads wait at a barrier that others never reach";
       running |= block.running > 0;
     }
   }

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Builds monokernel, runs every GPU test and prints the benchmark table. It needs no network.
+#
+# The environment must have the dependencies, the build requirements and the test and bench extras.
+# Arguments replace the default ones of `monokernel bench`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+
+python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no GPU")'
+python -m pip install -q --no-build-isolation --no-deps -e .
+python -m monokernel info
+status=0
+python -m pytest -q -m gpu -n 4 || status=$?
+[ $# -gt 0 ] || set -- qwen3-0.6b llama-1b qwen3-1.7b dense-2b llama-8b
+python -m monokernel bench --device cuda "$@"
+exit $status

@@ -1,0 +1,91 @@
+import os
+import shutil
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from checkpoints import make_tokenizer, write_model
+from emulator import EmulatedBackend
+from hypothesis import settings
+
+import monokernel
+from monokernel.backends import choose_backend
+from monokernel.backends.cpu import CpuBackend
+from monokernel.checkpoint import open_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.utils.logging.disable_progress_bar()
+
+BACKENDS = {"cpu": lambda: CpuBackend(workers=2), "emulator": EmulatedBackend, "gpu": lambda: choose_backend("cuda")}
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(params=["cpu", "emulator", GPU])
+def backend(request):
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture(params=["cpu", GPU])
+def fast_backend(request):
+    """For tests that take too many steps for the emulator."""
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture
+def load_on():
+    models = []
+
+    def load(backend, folder, **options):
+        models.append(monokernel.Model(open_checkpoint(folder), backend, **options))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()
+
+
+@pytest.fixture(scope="session")
+def case_folder(tmp_path_factory):
+    """The checkpoint of a case in checkpoints.CASES, with no tokenizer. Shared: do not change it."""
+    return cache(lambda case: write_model(tmp_path_factory.mktemp(case), case))
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """The llama case with a tokenizer. Shared: do not change it."""
+    folder = write_model(tmp_path_factory.mktemp("chat"))
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(chat_folder, tmp_path):
+    """A copy of chat_folder to change."""
+    return shutil.copytree(chat_folder, tmp_path / "model")
+
+
+@pytest.fixture
+def model(chat_folder):
+    with monokernel.load(chat_folder, device="cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def hub_folder():
+    @cache
+    def fetch(size):
+        try:
+            return open_checkpoint(f"HuggingFaceTB/SmolLM2-{size}-Instruct").files.folder
+        except monokernel.CheckpointError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+
+    return fetch
