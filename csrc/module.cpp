@@ -99,16 +99,20 @@ void bind_shape(py::module_& module) {
       .FIELD(head_dim)
       .FIELD(vocabulary)
       .FIELD(window)
+      .FIELD(splits)
       .FIELD(norm_epsilon)
       .FIELD(query_scale)
       .FIELD(qk_norm)
       .FIELD(biased)
       .FIELD(float16_embedding)
+      .FIELD(fp8_cache)
       .FIELD(formats)
       .def_property_readonly("stream_width", &Shape::stream_width)
       .def_property_readonly("head_width", &Shape::head_width)
-      .def_property_readonly("page_words", &Shape::page_words)
+      .def_property_readonly("page_bytes", &Shape::page_bytes)
       .def_property_readonly("mailbox_words", [](const Shape& shape) { return Mailboxes(shape).total_words(); })
+      .def_property_readonly("partial_words", [](const Shape& shape) { return partial_at(shape, shape.layers, 0, 0); })
+      .def("place", &Shape::place)
       .def("columns", &Shape::columns)
       .def("outputs", &Shape::outputs);
 }
@@ -130,11 +134,18 @@ void bind_launch(py::module_& module) {
   }
   {
     using Self = Workspace;
-    Record<Self>(module, "Workspace").FIELD(mailboxes).FIELD(ballots).FIELD(abort).FIELD(stalled).FIELD(scores);
+    Record<Self>(module, "Workspace")
+        .FIELD(mailboxes)
+        .FIELD(partials)
+        .FIELD(ballots)
+        .FIELD(abort)
+        .FIELD(stalled)
+        .FIELD(scores)
+        .FIELD(residual);
   }
   {
     using Self = Sequence;
-    Record<Self>(module, "Sequence").FIELD(pages).FIELD(turns).FIELD(seen);
+    Record<Self>(module, "Sequence").FIELD(pages).FIELD(turns);
   }
   {
     using Self = Sampling;
@@ -145,21 +156,26 @@ void bind_launch(py::module_& module) {
         .FIELD(top_p)
         .FIELD(log_min_p)
         .FIELD(repetition_penalty)
-        .FIELD(choosable);
+        .FIELD(presence_penalty)
+        .FIELD(frequency_penalty)
+        .FIELD(choosable)
+        .FIELD(logprobs)
+        .FIELD(occurrences)
+        .FIELD(biases)
+        .def_property_readonly("reply_words", &Sampling::reply_words);
   }
   {
     using Self = Request;
     Record<Self>(module, "Request")
         .FIELD(prompt)
-        .FIELD(prompt_length)
         .FIELD(start)
         .FIELD(max_tokens)
-        .FIELD(max_rows)
         .FIELD(stop_tokens)
         .FIELD(stop_count)
         .FIELD(logits)
         .FIELD(cancel)
-        .FIELD(reply);
+        .FIELD(reply)
+        .def("divide_prompt", &Request::divide_prompt);
   }
   using Self = Launch;
   Record<Self>(module, "Launch")
@@ -171,6 +187,30 @@ void bind_launch(py::module_& module) {
       .FIELD(request)
       .FIELD(workers)
       .FIELD(timeout_us);
+}
+
+void bind_chore(py::module_& module) {
+  py::enum_<ChoreKind>(module, "ChoreKind")
+      .value("UNPACK", ChoreKind::kUnpack)
+      .value("NORM", ChoreKind::kNorm)
+      .value("GATE", ChoreKind::kGate)
+      .value("ROTATE", ChoreKind::kRotate)
+      .value("RECALL", ChoreKind::kRecall);
+  using Self = Chore;
+  Record<Self>(module, "Chore")
+      .FIELD(shape)
+      .FIELD(weights)
+      .FIELD(sequence)
+      .FIELD(kind)
+      .FIELD(layer)
+      .FIELD(stage)
+      .FIELD(start)
+      .FIELD(count)
+      .FIELD(float32)
+      .field("source", &Chore::in)
+      .FIELD(out)
+      .FIELD(values)
+      .FIELD(residual);
 }
 
 }  // namespace
@@ -190,12 +230,14 @@ PYBIND11_MODULE(_core, module) {
       .value("HEAD", kHead);
   bind_shape(module);
   bind_launch(module);
+  bind_chore(module);
 
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("TILE_OUTPUTS") = kTileOutputs;
   module.attr("PAGE_POSITIONS") = kPagePositions;
   module.attr("BALLOT_WORDS") = kBallotBoxes * kBallotWords;
+  module.attr("IN_PROMPT") = kInPrompt;
   module.attr("EMPTY") = kEmpty;
   module.attr("REPLY_END") = kReplyEnd;
   module.attr("STALLED") = u32(kStalled);
@@ -213,6 +255,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("read_memory",
              [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
   module.def("cpu_targets", host::cpu_targets);
+  module.def("run_cpu_chore", host::run_cpu_chore, py::call_guard<py::gil_scoped_release>());
   py::class_<host::CpuRun>(module, "CpuRun")
       .def(py::init<const Launch&, const std::string&>())
       .def("finished", &host::CpuRun::finished)

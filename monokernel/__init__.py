@@ -15,7 +15,7 @@ from monokernel.errors import (
     UnsupportedModelError,
 )
 from monokernel.model import Model, load
-from monokernel.outputs import Chunk, Completion, Stats
+from monokernel.outputs import Chunk, Completion, Logprob, Stats
 from monokernel.shortcut import generate, unload
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Completion",
     "DeviceError",
     "KernelError",
+    "Logprob",
     "Model",
     "MonokernelError",
     "NotEnoughMemoryError",

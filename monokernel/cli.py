@@ -11,7 +11,7 @@ from typing import Any
 from monokernel.bench import command as bench
 from monokernel.errors import MonokernelError, PromptError, one_line
 from monokernel.info import report
-from monokernel.model import WEIGHTS, Model, load
+from monokernel.model import KV_CACHES, WEIGHTS, Model, load
 from monokernel.options import check_options
 from monokernel.outputs import Stats
 from monokernel.prompts import Prompt
@@ -24,6 +24,8 @@ OPTION_FLAGS: dict[str, dict[str, Any]] = {
     "top_p": {"type": float, "help": "keep the likeliest tokens up to this much probability"},
     "min_p": {"type": float, "help": "drop tokens this much less likely than the likeliest"},
     "repetition_penalty": {"type": float, "help": "1 is none"},
+    "presence_penalty": {"type": float, "help": "taken from the logit of each token that the reply has"},
+    "frequency_penalty": {"type": float, "help": "the same, for each time that the reply has it"},
     "seed": {"type": int, "help": "the same seed gives the same reply"},
     "stop": {"action": "append", "help": "end the reply at this text; may be repeated"},
     "ignore_eos": {"action": "store_true", "default": None, "help": "go on past the end-of-sequence token"},
@@ -31,6 +33,7 @@ OPTION_FLAGS: dict[str, dict[str, Any]] = {
 LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
     "weights": {"default": "auto", "choices": WEIGHTS, "help": "auto packs them exactly; bf16 is plain storage"},
+    "kv_cache": {"default": "bf16", "choices": KV_CACHES, "help": "fp8 halves the cache, and costs accuracy"},
     "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
     "revision": {"help": "a branch, tag or commit on the Hub"},
 }
@@ -75,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(run=lambda _: print(report()))
     benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
     bench.add_arguments(benchmark)
-    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights")})
+    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights", "kv_cache")})
     benchmark.set_defaults(run=bench.run)
     return parser
 

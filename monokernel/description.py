@@ -77,7 +77,7 @@ class Description:
             raise UnsupportedModelError(f"head_dim is {self.head_dim}; it must be even, up to {_core.MAX_HEAD_DIM}")
 
     def shape(self) -> _core.Shape:
-        """The fields that depend on how the weights are stored are left for the packer."""
+        """The fields that depend on the device or on storage are left for load() to fill in."""
         return _core.Shape(
             layers=len(self.layers),
             hidden=self.hidden,

@@ -1,167 +1,162 @@
-"""Runs requests on one model, in token ids. One launch at a time has the device."""
+"""Runs requests on one model, in token ids. One launch or one chunk of prefill at a time has the device."""
 
+import logging
 import threading
 import time
 import weakref
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 
 from monokernel import _core
 from monokernel.backends.base import Backend
+from monokernel.checkpoint import Checkpoint
+from monokernel.errors import DeviceError, KernelError, NotEnoughMemoryError, one_line
 from monokernel.flight import Flight
+from monokernel.job import Job
 from monokernel.kv_cache import KvCache
-from monokernel.options import Settings, log_or_minus_infinity
-from monokernel.rope import Rope
-from monokernel.weights import Weights
+from monokernel.launcher import Launcher
+from monokernel.memory import Storage, divide_memory
+from monokernel.prefill import PrefillChunk
+from monokernel.streaming import Arrivals
+from monokernel.weights import Weights, expected_bytes
+
+logger = logging.getLogger("monokernel")
 
 # A launch needs its KV pages beforehand, so a long reply takes one launch for each this many tokens.
 TOKENS_PER_LAUNCH = 2048
-# Below this, dividing by the temperature leaves float32 too few bits for the noise.
-LOWEST_TEMPERATURE = 1e-5
-
-
-@dataclass
-class Job:
-    """One request's progress."""
-
-    tokens: list[int]  # the prompt, then the reply so far
-    computed: int = 0  # how many of them have KV entries
-    pages: list[torch.Tensor] = field(default_factory=list)
-    launches: int = 0
-    stopped: bool = False
+# Rounding alone moves the logits by a few percent at most, and a fault by about their whole size.
+SELF_CHECK_ERROR = 0.25
 
 
 class Engine:
-    def __init__(self, weights: Weights, backend: Backend, rope: Rope, choosable: int) -> None:
-        self.weights, self.backend, self.shape = weights, backend, weights.shape
-        self.max_rows = _core.MAX_ROWS
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, storage: Storage, choosable: int) -> None:
+        description, free = checkpoint.description, backend.free_memory()
+        self.backend, self.shape = backend, description.shape()
+        self.shape.fp8_cache, self.shape.splits = storage.fp8_cache, backend.attention_splits(self.shape.kv_heads)
+        limit = description.max_context
+        divide_memory(self.shape, limit, expected_bytes(checkpoint, storage.packed), free, backend, storage)
+        self.weights = Weights(checkpoint, backend, self.shape, storage.packed)
+        self.budget = divide_memory(self.shape, limit, self.weights.nbytes, free, backend, storage)
+        if storage.max_context is None and self.budget.max_context < limit:
+            logger.warning("max_context is %d, the most that fits, of %d", self.budget.max_context, limit)
+
         self.tokens_per_launch = TOKENS_PER_LAUNCH
-        self._choosable = choosable
-        self._cache = KvCache(self.shape, rope, backend.device)
-        self._launcher = backend.prepare(self.shape, weights.plan)
-        self._head_outputs = self.shape.outputs(_core.Stage.HEAD)
-        words = self.shape.mailbox_words + _core.BALLOT_WORDS * backend.workers
-        self._boxes = torch.empty(words, dtype=torch.int32, device=backend.device)
-        self._scores = torch.empty(self._head_outputs, device=backend.device)
+        self.cache = KvCache(self.shape, description.rope, backend.device, self.budget.pages)
+        self._keeps_prefixes = storage.prefix_cache
+        self._kernel = backend.prepare(self.shape, self.weights.plan)
+        self.launcher = Launcher(self.weights, self._kernel, backend, choosable)
         self._lock = threading.RLock()
         self._closed = False
-        self._flights: list[Flight] = []  # the latest, if any
-        self._land = weakref.finalize(self, _land, self._flights)
+        self._land = weakref.finalize(self, _land, self.launcher.flights)
+        if self._kernel.is_new:
+            self._check_kernel()
 
-    def generate(
-        self, job: Job, settings: Settings, max_tokens: int, stops: Collection[int]
-    ) -> Generator[list[int], None, None]:
+    def generate(self, job: Job) -> Arrivals:
         """Yields tokens as they arrive. Closing the generator cancels the kernel."""
-        end = len(job.tokens) + max_tokens
-        while len(job.tokens) < end and not job.stopped:
-            with self._flight(job, min(end - len(job.tokens), self.tokens_per_launch), settings, stops) as flight:
-                while flight.verdict is None:
-                    if tokens := flight.read():
-                        job.tokens += tokens
-                        job.computed = len(job.tokens) - 1
-                        yield tokens
-                job.stopped = flight.verdict == _core.STOPPED
+        try:
+            self._catch_up(job, job.prompt_length - 1)
+            while job.tokens_left and not job.stopped:
+                with self._flight(job, min(job.tokens_left, self.tokens_per_launch)) as flight:
+                    while flight.verdict is None:
+                        if tokens := flight.read():
+                            job.tokens += [words[0] for words in tokens]
+                            job.computed = len(job.tokens) - 1
+                            yield tokens
+                    job.stopped = flight.verdict == _core.STOPPED
+        finally:
+            # However the request ended, these entries were complete: a pass that is voted on has written them all.
+            if self._keeps_prefixes:
+                self.cache.offer(job.tokens[: job.computed], job.pages)
+            job.pages = []
 
-    def logits(self, tokens: list[int]) -> torch.Tensor:
-        logits = torch.empty(len(tokens), self._head_outputs, device=self.backend.device)
-        with self._flight(Job(tokens), 0, Settings(), (), logits) as flight:
+    def logits(self, tokens: list[int], skip: int = 0) -> torch.Tensor:
+        """From the decode kernel. The first `skip` tokens have no logits, and get their entries as a prompt's do."""
+        job = Job(tokens)
+        self._catch_up(job, skip)
+        size = (len(tokens) - job.computed, self.shape.outputs(_core.Stage.HEAD))
+        logits = torch.empty(size, dtype=torch.float32, device=self.backend.device)
+        with self._flight(job, 0, logits) as flight:
             flight.read()
-        return logits[:, : self.shape.vocabulary]
-
-    @property
-    def flight(self) -> Flight:
-        """The latest launch."""
-        return self._flights[-1]
+        return logits[skip - job.computed :, : self.shape.vocabulary]
 
     def close(self) -> None:
         self._closed = True
-        for flight in self._flights:
+        for flight in self.launcher.flights:
             flight.cancel()
         with self._lock:
             self._land()
 
-    @contextmanager
-    def _flight(
-        self, job: Job, max_tokens: int, settings: Settings, stops: Collection[int], logits: torch.Tensor | None = None
-    ) -> Iterator[Flight]:
-        with self._lock:
-            self._await_device()
-            flight = self._launch(job, max_tokens, settings, stops, logits)
-            self._flights[:] = [flight]
+    def _catch_up(self, job: Job, length: int) -> None:
+        """Gets entries for the first `length` tokens from the cache and from prefill, but leaves the kernel a few."""
+        with self._device():
+            job.cached, job.pages = self.cache.reuse(job.tokens[:length])
+            job.computed = job.cached
+        while length - job.computed > self.backend.longest_by_rows:
+            end = min(length, job.computed + self.budget.chunk_tokens)
+            with self._device():
+                chunk = self._chunk(job, end, self.backend.prefill_dtype)
+                chunk.fill_cache(job.tokens[job.computed : end], self._check_open)
+            job.computed = end
+
+    def _chunk(self, job: Job, end: int, dtype: torch.dtype) -> PrefillChunk:
+        sequence = self.cache.view(job.pages, end)
+        return PrefillChunk(self.weights, self._kernel, dtype, self.budget.slice_bytes, sequence, job.computed)
+
+    def _check_kernel(self) -> None:
+        """Compares a few rows of the new kernel with the prefill path, which shares none of its matrix products."""
+        tokens = [(7919 * index + 100) % self.shape.vocabulary for index in range(_core.MAX_ROWS + 1)]
+        with self._device():
+            expected = self._chunk(Job(tokens), len(tokens), torch.float32).logits(tokens)
         try:
+            error = float((self.logits(tokens) - expected).norm() / expected.norm().clamp(min=1e-30))
+            finding = None if error <= SELF_CHECK_ERROR else f"its logits are {error:.0%} from the prefill path's"
+        except KernelError as failure:
+            if not expected.isfinite().all():
+                raise  # both paths agree, so the weights are at fault
+            finding = str(failure)
+        if finding:
+            raise DeviceError(
+                f'the kernel compiled for {self.backend.describe()} failed its check: {finding}; device="cpu" works'
+            )
+        self._kernel.approve()
+
+    @contextmanager
+    def _device(self) -> Iterator[None]:
+        with self._lock:
+            for flight in self.launcher.flights:
+                # This thread is not reading that stream now, and may never be. If it does, the request launches again.
+                if flight.owner == threading.get_ident():
+                    flight.cancel()
+                while not flight.finished():
+                    time.sleep(0.0002)
+            self._check_open()
+            try:
+                with torch.autocast(self.backend.device.type, enabled=False):
+                    yield
+            except torch.OutOfMemoryError as error:
+                raise NotEnoughMemoryError(f"memory that was free at load is now in use: {one_line(error)}") from error
+
+    @contextmanager
+    def _flight(self, job: Job, max_tokens: int, logits: torch.Tensor | None = None) -> Iterator[Flight]:
+        flight = None
+        try:
+            with self._device():
+                sequence = self.cache.view(job.pages, len(job.tokens) + max(max_tokens - 1, 0))
+                flight = self.launcher.launch(job, sequence, max_tokens, logits)
+                del sequence
+            job.launches += 1
             yield flight
         finally:
-            flight.cancel()
-            flight.join()
+            if flight:
+                _land([flight])
         flight.raise_if_failed(self.shape.layers)
-        self._check_open()
-
-    def _await_device(self) -> None:
-        for flight in self._flights:
-            # This thread is not reading that stream now, and may never be. If it does, the request launches again.
-            if flight.owner == threading.get_ident():
-                flight.cancel()
-            while not flight.finished():
-                time.sleep(0.0002)
         self._check_open()
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the model is closed")
-
-    def _launch(
-        self, job: Job, max_tokens: int, settings: Settings, stops: Collection[int], logits: torch.Tensor | None
-    ) -> Flight:
-        device, flight = self.backend.device, Flight(self.backend, max_tokens)
-        positions = len(job.tokens) + max(max_tokens - 1, 0)
-        self._cache.extend(job.pages, positions)
-        turns = self._cache.turns(positions)
-        pages = torch.tensor([page.data_ptr() for page in job.pages], device=device)
-        ids = torch.tensor([*stops, *job.tokens[job.computed :]], dtype=torch.int32, device=device)
-        seen = torch.zeros(self._head_outputs * (settings.repetition_penalty != 1), dtype=torch.uint8, device=device)
-        if len(seen):
-            seen[torch.tensor(job.tokens, device=device)] = 1
-        self._boxes.fill_(-1)
-        launch = _core.Launch(
-            shape=self.shape,
-            weights=self.weights.record(),
-            workspace=_core.Workspace(
-                mailboxes=self._boxes.data_ptr(),
-                ballots=self._boxes[self.shape.mailbox_words :].data_ptr(),
-                scores=self._scores.data_ptr(),
-                **flight.workspace_fields(),
-            ),
-            sequence=_core.Sequence(pages=pages.data_ptr(), turns=turns.data_ptr(), seen=seen.data_ptr()),
-            sampling=_core.Sampling(
-                seed=settings.seed,
-                temperature=settings.temperature if settings.temperature >= LOWEST_TEMPERATURE else 0,
-                top_k=settings.top_k if settings.top_k < self._choosable else 0,
-                top_p=settings.top_p,
-                log_min_p=log_or_minus_infinity(settings.min_p),
-                repetition_penalty=settings.repetition_penalty,
-                choosable=self._choosable,
-            ),
-            request=_core.Request(
-                prompt=ids[len(stops) :].data_ptr(),
-                prompt_length=len(job.tokens) - job.computed,
-                start=job.computed,
-                max_tokens=max_tokens,
-                max_rows=self.max_rows,
-                stop_tokens=ids.data_ptr(),
-                stop_count=len(stops),
-                logits=0 if logits is None else logits.data_ptr(),
-                **flight.request_fields(),
-            ),
-            workers=self.backend.workers,
-            timeout_us=int(self.backend.timeout * 1e6),
-        )
-        memory = (self.weights, self._boxes, self._scores, [*job.pages], turns, pages, ids, seen, logits)
-        flight.start(self._launcher, launch, memory)
-        job.launches += 1
-        return flight
 
 
 def _land(flights: list[Flight]) -> None:

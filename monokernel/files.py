@@ -29,7 +29,7 @@ class _PatientBar(tqdm):
     """Shows only once there is something to wait for, so a model that is already downloaded loads quietly."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 0.5})
+        super().__init__(*args, **kwargs | {"delay": 0.5})  # type: ignore[no-untyped-call]
 
 
 class Files:

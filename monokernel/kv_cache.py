@@ -1,34 +1,128 @@
-"""The KV cache: pages of positions, allocated when a launch can first reach them."""
+"""The KV cache: pages that are allocated on demand, and kept for the conversations that were used last.
 
+A page that two sequences share is full, and is never written again. A sequence gets its own copy of a part-filled one.
+"""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from monokernel._core import PAGE_POSITIONS, Shape
+from monokernel import _core
+from monokernel._core import PAGE_POSITIONS
+from monokernel.errors import NotEnoughMemoryError
 from monokernel.rope import Rope
+
+MOST_CONVERSATIONS = 32
 
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE_POSITIONS)
 
 
-def page_bytes(shape: Shape) -> int:
-    return 4 * shape.page_words
+class Page:
+    def __init__(self, memory: torch.Tensor) -> None:
+        self.memory, self.address = memory, memory.data_ptr()
+
+
+@dataclass(eq=False)
+class Conversation:
+    tokens: NDArray[np.int32]
+    pages: list[Page]
+
+    def shared_length(self, tokens: NDArray[np.int32]) -> int:
+        length = min(len(tokens), len(self.tokens))
+        differences = np.flatnonzero(tokens[:length] != self.tokens[:length])
+        return int(differences[0]) if len(differences) else length
+
+
+@dataclass(frozen=True)
+class SequenceView:
+    """A sequence as a kernel takes it, with the memory that the record points to."""
+
+    record: _core.Sequence
+    memory: object
 
 
 class KvCache:
-    def __init__(self, shape: Shape, rope: Rope, device: torch.device) -> None:
-        self._shape, self._rope, self._device = shape, rope, device
-        self._turns = torch.empty(0, 2, shape.head_width // 2, device=device)
+    """The caller holds the engine's lock, except for offer()."""
 
-    def extend(self, pages: list[torch.Tensor], positions: int) -> None:
+    def __init__(self, shape: _core.Shape, rope: Rope, device: torch.device, capacity: int) -> None:
+        self._shape, self._rope, self._device, self._capacity = shape, rope, device, capacity
+        self._turns = torch.empty(0, 2, shape.head_width // 2, dtype=torch.float32, device=device)
+        self._live: weakref.WeakSet[Page] = weakref.WeakSet()
+        self._kept: list[Conversation] = []  # the least recently used first
+        self._offered: deque[Conversation] = deque()
+
+    @property
+    def live_pages(self) -> int:
+        return len(self._live)
+
+    def offer(self, tokens: list[int], pages: list[Page]) -> None:
+        """Keeps the tokens' entries for later requests. It never waits, so any thread or finaliser can call it."""
+        if tokens:
+            self._offered.append(Conversation(np.array(tokens, np.int32), pages[: pages_for(len(tokens))]))
+
+    def reuse(self, tokens: list[int]) -> tuple[int, list[Page]]:
+        """The longest prefix of the tokens that has entries, and pages that hold them."""
+        self._admit_offered()
+        wanted = np.array(tokens, np.int32)
+        lengths = [conversation.shared_length(wanted) for conversation in self._kept]
+        if (length := max(lengths, default=0)) == 0:
+            return 0, []
+        source = self._kept[lengths.index(length)]
+        # To share a system prompt with a conversation is not to use it.
+        if 2 * length >= len(source.tokens):
+            self._kept.remove(source)
+            self._kept.append(source)
+        pages = source.pages[: pages_for(length)]
+        del source  # so that evicting it frees its other pages
+        if length % PAGE_POSITIONS:
+            original, pages[-1] = pages[-1], self._new_page()
+            pages[-1].memory.copy_(original.memory)
+        return length, pages
+
+    def view(self, pages: list[Page], positions: int) -> SequenceView:
+        """Adds pages to the list, until it holds that many positions."""
         while len(pages) < pages_for(positions):
-            pages.append(torch.empty(self._shape.page_words, dtype=torch.int32, device=self._device))
+            pages.append(self._new_page())
+        # The RoPE table is made a page at a time, so that no entry depends on how it grew.
+        if starts := range(len(self._turns), positions, PAGE_POSITIONS):
+            new = [self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts]
+            self._turns = torch.cat([self._turns, torch.cat(new).to(self._device)])
+        table = torch.tensor([page.address for page in pages], dtype=torch.int64, device=self._device)
+        record = _core.Sequence(pages=table.data_ptr(), turns=self._turns.data_ptr())
+        return SequenceView(record, (table, self._turns, [*pages]))
 
-    def turns(self, positions: int) -> torch.Tensor:
-        """The RoPE table. It is made a page at a time, so no entry depends on how the table grew."""
-        starts = range(len(self._turns), positions, PAGE_POSITIONS)
-        if starts:
-            new = torch.cat(
-                [self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts]
-            )
-            self._turns = torch.cat([self._turns, new.to(self._device)])
-        return self._turns
+    def evict(self) -> bool:
+        """Drops the least recently used conversation, if there is one."""
+        self._admit_offered()
+        return bool(self._kept and self._kept.pop(0))
+
+    def _admit_offered(self) -> None:
+        while self._offered:
+            new = self._offered.popleft()
+            related = {old: old.shared_length(new.tokens) for old in self._kept}
+            # Of two conversations where one continues the other, only the longer is kept.
+            new = next((old for old, length in related.items() if length == len(new.tokens)), new)
+            self._kept = [old for old, length in related.items() if length < len(old.tokens) and old is not new]
+            self._kept = [*self._kept, new][-MOST_CONVERSATIONS:]
+
+    def _new_page(self) -> Page:
+        self._admit_offered()
+        while True:
+            try:
+                if len(self._live) < self._capacity:
+                    page = Page(torch.empty(self._shape.page_bytes, dtype=torch.uint8, device=self._device))
+                    self._live.add(page)
+                    return page
+            except torch.OutOfMemoryError:
+                pass  # something else has taken memory that was free at load
+            if not self.evict():
+                raise NotEnoughMemoryError(
+                    f"there is no memory for more of the KV cache, which holds {len(self._live) * PAGE_POSITIONS} "
+                    "positions of requests in progress"
+                )

@@ -1,33 +1,72 @@
-"""Decides, before any weight is read, whether a model fits and with how long a context."""
+"""Divides a device's memory between the weights, prefill and the KV cache, before any weight is read."""
 
-from monokernel._core import PAGE_POSITIONS
-from monokernel.description import Description
+from dataclasses import dataclass
+
+from monokernel._core import PAGE_POSITIONS, Shape, Stage
+from monokernel.backends.base import Backend
 from monokernel.errors import NotEnoughMemoryError
-from monokernel.kv_cache import page_bytes, pages_for
+from monokernel.kv_cache import pages_for
 
-# For the RoPE table, the allocator's rounding and the compiled kernel.
-MARGIN = 0.01
+MARGIN = 0.01  # for the allocator's rounding and the compiled kernel
+PREFILL_SHARE = 1 / 16
+LARGEST_SLICE = 2**28
+
+
+@dataclass(frozen=True)
+class Storage:
+    """load()'s options about memory."""
+
+    packed: bool = True
+    fp8_cache: bool = False
+    prefix_cache: bool = True
+    max_context: int | None = None
+    max_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_context: int
+    pages: int
+    chunk_tokens: int  # of prefill
+    slice_bytes: int  # of a matrix, unpacked at once
 
 
 def gigabytes(count: float) -> str:
     return f"{count / 1e9:.3g} GB"
 
 
-def fit_context(description: Description, weight_bytes: int, available: int, wanted: int | None) -> int:
-    shape, limit = description.shape(), description.max_context
+def divide_memory(shape: Shape, limit: int, weight_bytes: int, free: int, backend: Backend, storage: Storage) -> Budget:
+    """`limit` is the model's own longest context."""
+    wanted = storage.max_context
     if wanted is not None and wanted > limit:
         raise ValueError(f"max_context={wanted} is more than this model's limit of {limit}")
-    fixed = weight_bytes + 4 * shape.mailbox_words
-    pages = int(available * (1 - MARGIN) - fixed) // page_bytes(shape)
-    if pages < 1:
+    available = min(free, storage.max_memory or free)
+    # Chunk edges affect rounding, so they follow from the device and not from what happens to be free.
+    for_prefill = int(PREFILL_SHARE * min(backend.total_memory(), storage.max_memory or 2**63))
+    slice_bytes = min(LARGEST_SLICE, for_prefill // 4)
+    size = backend.prefill_dtype.itemsize
+    widest = max(shape.outputs(Stage.GATE_UP) + shape.columns(Stage.DOWN), 2 * shape.outputs(Stage.QKV))
+    token_bytes = (4 + size) * shape.stream_width + size * widest
+    chunk = backend.longest_chunk
+    while chunk > 16 and chunk * token_bytes > for_prefill - slice_bytes:
+        chunk //= 2
+
+    fixed = weight_bytes + 4 * (shape.mailbox_words + shape.partial_words)
+    fixed += slice_bytes + min(chunk, wanted or limit) * token_bytes
+    # A position also has its row of the RoPE table, and a copy of one layer's entries during prefill.
+    page = shape.page_bytes + PAGE_POSITIONS * shape.head_width * (4 + 2 * size * shape.kv_heads)
+    pages = int(available * (1 - MARGIN) - fixed) // page
+    fits = (pages - 1) * PAGE_POSITIONS  # one is spare, for the copy of a part-filled page
+    if fits < 1:
         raise NotEnoughMemoryError(
-            f"the model needs {gigabytes((fixed + page_bytes(shape)) / (1 - MARGIN))}, of which "
-            f"{gigabytes(weight_bytes)} is weights, and {gigabytes(available)} is available"
+            f"the model needs {gigabytes((fixed + 2 * page) / (1 - MARGIN))}, of which {gigabytes(weight_bytes)} is "
+            f"weights, and {gigabytes(available)} is available"
         )
-    fits = pages * PAGE_POSITIONS
     if wanted is not None and wanted > fits:
         raise NotEnoughMemoryError(
-            f"max_context={wanted} needs {gigabytes(pages_for(wanted) * page_bytes(shape))} of KV cache beside "
-            f"{gigabytes(weight_bytes)} of weights, and {gigabytes(available)} is available; max_context={fits} fits"
+            f"max_context={wanted} needs {gigabytes(pages_for(wanted) * page)} of KV cache beside {gigabytes(fixed)} "
+            f"of weights and scratch, and {gigabytes(available)} is available; max_context={fits} fits"
         )
-    return wanted or min(limit, fits)
+    context = wanted or min(limit, fits)
+    # Conversations that are merely kept leave half of the memory to other programs.
+    return Budget(context, max(pages_for(context) + 1, pages // 2), chunk, slice_bytes)

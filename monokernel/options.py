@@ -1,6 +1,5 @@
 """A request's options: their names, their checks and their defaults."""
 
-import math
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from monokernel.errors import UnsupportedModelError
+
+MOST_LOGPROBS = 20
 
 
 class Options(TypedDict, total=False):
@@ -19,6 +20,10 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     seed: int | None
     stop: str | Iterable[str] | None
     stop_token_ids: Iterable[int] | None
@@ -37,6 +42,10 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
     seed: int = field(default_factory=lambda: secrets.randbits(64))
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
@@ -53,6 +62,10 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e30 < value < 1e30  # type: ignore[operator]
 
 
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Mapping) and all(is_integer(i) and i >= 0 and _is_number(b) for i, b in value.items())
+
+
 def _listed(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
@@ -65,6 +78,10 @@ RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "top_p": ("above 0, up to 1", lambda v: _is_number(v) and 0 < v <= 1, float),
     "min_p": ("from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1, float),
     "repetition_penalty": ("a number above 0", lambda v: _is_number(v) and v > 1e-30, float),
+    "presence_penalty": ("from -2 to 2", lambda v: _is_number(v) and -2 <= v <= 2, float),
+    "frequency_penalty": ("from -2 to 2", lambda v: _is_number(v) and -2 <= v <= 2, float),
+    "logit_bias": ("a mapping of ids to finite numbers", _is_bias, lambda v: {int(i): float(b) for i, b in v.items()}),
+    "logprobs": (f"an integer from 0 to {MOST_LOGPROBS}", lambda v: is_integer(v) and 0 <= v <= MOST_LOGPROBS, int),
     "seed": (
         "an integer that fits 64 bits",
         lambda v: is_integer(v) and -(2**63) <= v < 2**64,
@@ -123,7 +140,3 @@ def read_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     except ValueError as error:
         raise UnsupportedModelError(f"in generation_config.json, {error}") from error
     return defaults | {"temperature": defaults.get("temperature", 1.0) if generation_config.get("do_sample") else 0.0}
-
-
-def log_or_minus_infinity(probability: float) -> float:
-    return math.log(probability) if probability > 0 else -math.inf

@@ -21,9 +21,20 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """The model's own log probabilities at one position: before any bias, penalty, temperature or filter."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest ids, likeliest first."""
+
+
+@dataclass(frozen=True)
 class _Output:
     text: str
     token_ids: list[int]
+    logprobs: list[Logprob] | None
     stats: Stats
 
     def __str__(self) -> str:

@@ -57,7 +57,16 @@ class ReplyText:
         self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
         self.stopped = False
 
-    def add(self, token: int) -> str:
+    def add_all(self, tokens: Sequence[int]) -> tuple[str, int]:
+        """Returns the new text, and how many of the tokens came up to a stop."""
+        pieces = []
+        for token in tokens:
+            pieces.append(self._add(token))
+            if self.stopped:
+                break
+        return "".join(pieces), len(pieces)
+
+    def _add(self, token: int) -> str:
         if not self._stops:
             return self._detokenizer.add(token)
         special = self._detokenizer.special_text(token)

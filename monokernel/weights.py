@@ -45,10 +45,11 @@ class PackedMatrix:
 class Weights:
     """Everything of a model that no launch changes."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, packed: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, shape: _core.Shape, packed: bool) -> None:
+        """Completes `shape` with how the weights are stored."""
         description, tensors = checkpoint.description, checkpoint.tensors
-        self.shape = shape = description.shape()
-        arena = backend.arena(stored_bytes(description, Format.BF16))
+        self.shape = shape
+        arena = backend.arena(_stored_bytes(description, Format.BF16))
         places = list(projections(description))
         self.matrices: dict[int, PackedMatrix] = {}
         sizes = {place: _tiles_bytes(shape, item.stage, Format.BF16) for place, item in enumerate(places) if item}
@@ -75,7 +76,8 @@ class Weights:
         ]
         spare = (shape.head_width - shape.head_dim) // 2
         self.head_gains = (pad(torch.stack(halves), (0, spare)) if halves else torch.empty(0)).to(backend.device)
-        self.windowed = torch.tensor([layer.mixer.windowed for layer in description.layers]).int().to(backend.device)
+        self.windows = [shape.window * layer.mixer.windowed for layer in description.layers]
+        self._windowed = torch.tensor(self.windows, dtype=torch.int32, device=backend.device)
         self.plan = torch.from_numpy(make_plan(shape, backend.workers, backend.streams_ahead)).to(backend.device)
         records = (self.matrices[place].record() if item else _core.Matrix() for place, item in enumerate(places))
         self._table = torch.frombuffer(bytearray().join(map(bytes, records)), dtype=torch.uint8).to(backend.device)
@@ -95,11 +97,17 @@ class Weights:
             embedding=self.embedding.data_ptr(),
             gains=self.gains.data_ptr(),
             head_gains=self.head_gains.data_ptr(),
-            windowed=self.windowed.data_ptr(),
+            windowed=self._windowed.data_ptr(),
         )
 
 
-def stored_bytes(description: Description, format: Format) -> int:
+def expected_bytes(checkpoint: Checkpoint, packed: bool) -> int:
+    """What the weights will take, if every matrix that may be packed can be."""
+    packs = packed and checkpoint.tensors.dtype(checkpoint.description.head.weight) != torch.float16
+    return _stored_bytes(checkpoint.description, Format.PACKED if packs else Format.BF16)
+
+
+def _stored_bytes(description: Description, format: Format) -> int:
     """What the matrices and the embedding take, if every matrix has this format."""
     shape = description.shape()
     matrices = sum(_tiles_bytes(shape, item.stage, format) for item in projections(description) if item)

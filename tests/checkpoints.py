@@ -2,11 +2,13 @@
 
 import json
 import random
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AttentionInterface, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from monokernel.bench.accuracy import Reference, load_reference
 
@@ -119,7 +121,14 @@ def random_ids(count, vocabulary=40, seed=0):
     return random.Random(seed).choices(range(vocabulary), k=count)
 
 
-def reference(folder, ids, device=CPU):
-    return Reference.of(
-        load_reference(folder, torch.float32, device), load_reference(folder, torch.bfloat16, device), ids
-    )
+def attention_over_fp8(module, query, key, value, *rest, **options):
+    key, value = (tensor.to(torch.float8_e4m3fn).to(tensor.dtype) for tensor in (key, value))
+    return sdpa_attention_forward(module, query, key, value, *rest, **options)
+
+
+def reference(folder, ids, last=0, fp8_cache=False):
+    """For the last few positions, or for all."""
+    with patch.dict(AttentionInterface._global_mapping, {"sdpa": attention_over_fp8} if fp8_cache else {}):
+        return Reference.of(
+            *(load_reference(folder, dtype, CPU) for dtype in (torch.float32, torch.bfloat16)), ids, last
+        )

@@ -6,19 +6,32 @@ import pytest
 import torch
 import transformers
 from checkpoints import make_tokenizer, write_model
-from emulator import EmulatedBackend
+from emulator import AMPERE, EmulatedBackend
 from hypothesis import settings
 
 import monokernel
-from monokernel.backends import choose_backend
 from monokernel.backends.cpu import CpuBackend
 from monokernel.checkpoint import open_checkpoint
+from monokernel.memory import Storage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 
-BACKENDS = {"cpu": lambda: CpuBackend(workers=2), "emulator": EmulatedBackend, "gpu": lambda: choose_backend("cuda")}
+
+def gpu(**limits):
+    from monokernel.backends.cuda import CudaBackend
+
+    return CudaBackend(0, **limits)
+
+
+BACKENDS = {
+    "cpu": lambda: CpuBackend(workers=2),
+    "emulator": EmulatedBackend,
+    "gpu": gpu,
+    "ampere-emulator": lambda: EmulatedBackend(5, **AMPERE),
+    "ampere-gpu": lambda: gpu(multiprocessors=20, **AMPERE),
+}
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -38,12 +51,19 @@ def fast_backend(request):
     return BACKENDS[request.param]()
 
 
+@pytest.fixture(params=["ampere-emulator", pytest.param("ampere-gpu", marks=pytest.mark.gpu)])
+def small_card(request):
+    """No bulk copies, 99 KB of shared memory, and few multiprocessors."""
+    return BACKENDS[request.param]()
+
+
 @pytest.fixture
 def load_on():
+    """Takes the fields of Storage. The prefix cache is off unless it is asked for, so that every run does its work."""
     models = []
 
     def load(backend, folder, **options):
-        models.append(monokernel.Model(open_checkpoint(folder), backend, **options))
+        models.append(monokernel.Model(open_checkpoint(folder), backend, Storage(**{"prefix_cache": False} | options)))
         return models[-1]
 
     yield load

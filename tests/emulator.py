@@ -10,7 +10,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from monokernel import _core
+from monokernel.backends.base import Kernel
 from monokernel.backends.cpu import CpuBackend
 from monokernel.backends.nvidia_source import Card, kernel_source
 
@@ -18,7 +21,19 @@ ROOT = Path(__file__).parent.parent
 EMULATOR = ROOT / "tests/kernel/emulator"
 BUILD = ROOT / "build/emulator"
 FLAGS = ["-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{EMULATOR}", f"-I{ROOT / 'csrc'}"]
-H100 = Card("H100", "sm_90", multiprocessors=132, shared_bytes=227 * 1024, bytes_per_cycle=13)
+KB, MB = 2**10, 2**20
+CARDS = {
+    card.architecture: card
+    for card in [
+        Card("A100", "sm_80", 108, 163 * KB, 40 * MB, bulk_copies=False, bytes_per_cycle=13),
+        Card("RTX 3090", "sm_86", 82, 99 * KB, 6 * MB, bulk_copies=False, bytes_per_cycle=7),
+        Card("RTX 4060", "sm_89", 24, 99 * KB, 24 * MB, bulk_copies=False, bytes_per_cycle=5),
+        Card("H100", "sm_90", 132, 227 * KB, 50 * MB, bulk_copies=True, bytes_per_cycle=13),
+        Card("B200", "sm_100", 148, 227 * KB, 126 * MB, bulk_copies=True, bytes_per_cycle=26),
+        Card("RTX 5090", "sm_120", 170, 99 * KB, 96 * MB, bulk_copies=True, bytes_per_cycle=5),
+    ]
+}
+AMPERE = {"bulk_copies": False, "shared_bytes": 99 * KB}
 SEEDS = itertools.count()
 
 
@@ -39,10 +54,10 @@ def compiled(source, *flags):
 
 
 class EmulatedRun:
-    def __init__(self, library, launch):
+    def __init__(self, function, argument):
         self.complaint = ctypes.create_string_buffer(256)
-        arguments = (bytes(launch), ctypes.c_uint64(next(SEEDS)), self.complaint, len(self.complaint))
-        self.thread = threading.Thread(target=library.emulate, args=arguments)
+        arguments = (bytes(argument), ctypes.c_uint64(next(SEEDS)), self.complaint)
+        self.thread = threading.Thread(target=function, args=arguments)
         self.thread.start()
 
     def finished(self):
@@ -55,17 +70,34 @@ class EmulatedRun:
         self.finished()
 
 
+class EmulatedKernel(Kernel):
+    def __init__(self, source):
+        machine = compiled('#include "machine.cpp"\n', "-c", "-O2", "-fvisibility=hidden")
+        self.library = ctypes.CDLL(compiled(source + '#include "library.h"\n', "-shared", "-O1", "-w", str(machine)))
+
+    def launch(self, launch):
+        return EmulatedRun(self.library.emulate, launch)
+
+    def chore(self, chore):
+        EmulatedRun(self.library.emulate_chore, chore).join()
+
+
 class EmulatedBackend(CpuBackend):
     layout = _core.Layout.NVIDIA
     streams_ahead = True
     wakes_host = False
     timeout = 120.0
+    longest_by_rows = 64
 
-    def __init__(self, workers=3, card=H100):
-        self.workers, self.card = workers, replace(card, multiprocessors=workers)
+    def __init__(self, workers=3, **limits):
+        self.workers, self.card = workers, replace(CARDS["sm_90"], multiprocessors=workers, **limits)
+        self.prefill_dtype = torch.bfloat16
+
+    def describe(self):
+        return "the emulator"
+
+    def attention_splits(self, kv_heads):
+        return max(self.card.attention_splits(kv_heads), 3)  # so that a few workers test the merge too
 
     def prepare(self, shape, plan):
-        machine = compiled('#include "machine.cpp"\n', "-c", "-O2", "-fvisibility=hidden")
-        source = kernel_source(shape, plan, self.card) + '#include "library.h"\n'
-        library = ctypes.CDLL(compiled(source, "-shared", "-O1", "-w", str(machine)))
-        return lambda launch: EmulatedRun(library, launch)
+        return EmulatedKernel(kernel_source(shape, plan, self.card))

@@ -1,5 +1,8 @@
 """Promise 1: logits agree with transformers. Dense models are held to a ratio of 1.0, not the promised 1.5."""
 
+import argparse
+import inspect
+
 import pytest
 import torch
 from checkpoints import CASES, edit_tensors, random_ids, reference, write_model
@@ -23,6 +26,14 @@ def test_logits_of_every_family(backend, load_on, case_folder, case):
     assert logits.dtype == torch.float32
     assert logits.shape == (len(ids), CASES[case][1]["vocab_size"])
     assert reference(case_folder(case), ids).ratio(logits) <= DENSE_RATIO
+
+
+@pytest.mark.parametrize("case", ["mistral", "qwen2", "wide-stream"])
+def test_a_small_card(small_card, load_on, case_folder, case):
+    model, ids = load_on(small_card, case_folder(case)), random_ids(11)
+    logits = model.logits(ids)
+    assert reference(case_folder(case), ids).ratio(logits) <= DENSE_RATIO
+    assert model.generate(ids, stop_token_ids=[int(logits[-1].argmax())]).token_ids == []
 
 
 def test_plain_storage(backend, load_on, case_folder):
@@ -56,7 +67,7 @@ def test_every_instruction_set(load_on, case_folder, case, target):
     logits = model.logits(ids)
     assert reference(case_folder(case), ids).ratio(logits) <= DENSE_RATIO
     for rows in range(1, _core.MAX_ROWS):
-        model.engine.max_rows = rows
+        model.engine.launcher.max_rows = rows
         assert torch.equal(model.logits(ids), logits)
 
 
@@ -89,6 +100,26 @@ def test_smollm2(hub_folder, size):
         reply = model.generate([{"role": "user", "content": "What is the capital of France?"}], max_tokens=30)
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_smollm2_at_4000_positions(hub_folder):
+    with monokernel.load(hub_folder("135M")) as model:
+        ids = model.tokenizer.encode(inspect.getsource(argparse))[:4032]
+        logits = model.engine.logits(ids, skip=4000)
+    assert reference(hub_folder("135M"), ids, last=32).ratio(logits) <= DENSE_RATIO
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_32768_positions(tmp_path, case, device):
+    folder, ids = write_model(tmp_path, case, max_position_embeddings=40000), random_ids(32768 + 24)
+    with monokernel.load(folder, device) as model:
+        logits = model.engine.logits(ids, skip=32768)
+    assert reference(folder, ids, last=24).ratio(logits) <= DENSE_RATIO
 
 
 @pytest.mark.slow

@@ -1,13 +1,21 @@
 """Promise 3: a stall or a NaN ends the request with an error that says where, and the model stays usable."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
-from checkpoints import edit_tensors, write_model
+from checkpoints import edit_tensors, random_ids, write_model
 
-from monokernel import KernelError
+from monokernel import DeviceError, KernelError
 from monokernel._core import Stage
+from monokernel.engine import Engine
+
+
+def load_unchecked(load_on, backend, folder):
+    """A GPU's check of a new kernel would find the NaN at load."""
+    with patch.object(Engine, "_check_kernel"):
+        return load_on(backend, folder)
 
 
 def test_a_stalled_worker(backend, load_on, case_folder):
@@ -34,12 +42,66 @@ def test_a_stalled_worker(backend, load_on, case_folder):
 )
 def test_a_nan_in_the_weights(backend, load_on, tmp_path, tensor, value, place):
     edit_tensors(write_model(tmp_path), lambda tensors: tensors[tensor].view(-1)[5:6].fill_(value))
-    model = load_on(backend, tmp_path)
+    model = load_unchecked(load_on, backend, tmp_path)
     for options in ({}, {"temperature": 1, "top_p": 0.5}):
         with pytest.raises(KernelError, match=f"NaN.*{place}"):
             model.generate([1, 2, 3], max_tokens=3, **options)
     with pytest.raises(KernelError, match=place):
         model.logits([1, 2, 3])
+
+
+def test_a_stall_between_attention_and_its_merge(fast_backend, load_on, case_folder):
+    """The workers that gave up leave partial sums behind, which the next request must not find."""
+    model, ids = load_on(fast_backend, case_folder("llama")), random_ids(600)
+    expected = model.engine.logits(ids, skip=590)
+    counts = model.engine.weights.plan[:, Stage.QKV.value, 1]
+    owned, usual_timeout = counts.clone(), fast_backend.timeout
+    counts[counts.argmax()], fast_backend.timeout = 0, 0.2
+    with pytest.raises(KernelError, match="attention of layer 0"):
+        model.generate(ids, max_tokens=3)
+    model.engine.launcher._partials.fill_(0)
+    counts[:], fast_backend.timeout = owned, usual_timeout
+    assert torch.equal(model.engine.logits(ids, skip=590), expected)
+
+
+@pytest.mark.parametrize("length", [3, 200])
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_no_path_hides_a_nan_in_a_key(fast_backend, load_on, tmp_path, length, fp8_cache):
+    edit_tensors(write_model(tmp_path), lambda tensors: tensors["model.layers.0.self_attn.k_proj.bias"].fill_(math.nan))
+    with pytest.raises(KernelError, match="NaN"):
+        load_on(fast_backend, tmp_path, fp8_cache=fp8_cache).generate(random_ids(length), max_tokens=2)
+
+
+def break_the_kernel(backend, fault):
+    """Makes the back end's next kernel a new one, with a fault that the prefill path does not have."""
+    prepare, kernels = backend.prepare, []
+
+    def prepare_faulty(shape, plan):
+        kernels.append(prepare(shape, plan))
+        kernels[0].is_new = True
+        kernels[0].approve = lambda: kernels.append("approved")
+        fault(plan)
+        return kernels[0]
+
+    backend.prepare = prepare_faulty
+    return kernels
+
+
+@pytest.mark.parametrize("case", ["llama", "mistral"])
+def test_a_sound_kernel_passes_its_check(backend, load_on, case_folder, case):
+    kernels = break_the_kernel(backend, lambda plan: None)
+    load_on(backend, case_folder(case))
+    assert kernels[1:] == ["approved"]
+
+
+def test_a_kernel_that_fails_its_check_fails_the_load(fast_backend, load_on, case_folder):
+    def skip_the_head(plan):
+        plan[:, Stage.HEAD.value, 1] = 0
+
+    kernels = break_the_kernel(fast_backend, skip_the_head)
+    with pytest.raises(DeviceError, match=r"failed its check: its logits are .* from the prefill path"):
+        load_on(fast_backend, case_folder("llama"))
+    assert kernels[1:] == []
 
 
 def test_the_next_request_works_after_a_nan(backend, load_on, tmp_path):

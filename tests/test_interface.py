@@ -103,6 +103,10 @@ def test_bad_prompts(model, prompt, error, complaint):
         "top_p": [0, 1.1],
         "min_p": [-0.1, 2],
         "repetition_penalty": [0, -1],
+        "presence_penalty": [2.5],
+        "frequency_penalty": [-3],
+        "logit_bias": [[1], {1: float("inf")}, {"1": 1.0}, {389: 1.0}],
+        "logprobs": [-1, 21, True],
         "seed": [2**64, 0.5],
         "stop": ["", [3]],
         "stop_token_ids": [[-1], ["a"], [389]],
@@ -121,7 +125,17 @@ def test_an_unknown_option(model):
         model.stream(IDS, max_new_tokens=3)
 
 
-@pytest.mark.parametrize("options", [{"device": "tpu"}, {"weights": "int3"}, {"max_context": 0}, {"revision": "main"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "tpu"},
+        {"weights": "int3"},
+        {"kv_cache": "int8"},
+        {"prefix_cache": "no"},
+        {"max_context": 0},
+        {"revision": "main"},
+    ],
+)
 def test_bad_load_options(chat_folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         monokernel.load(chat_folder, **options)
@@ -136,7 +150,7 @@ def test_leaving_the_loop_cancels(backend, load_on, chat_folder):
     model = load_on(backend, chat_folder)
     expected = model.generate(IDS, max_tokens=2).token_ids
     for _ in model.stream(IDS, **ENDLESS):
-        flight = model.engine.flight
+        flight = model.engine.launcher.flights[0]
         break
     assert flight.finished()
     while flight.verdict is None:

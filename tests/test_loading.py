@@ -184,17 +184,17 @@ def test_no_tokenizer(case_folder):
 
 
 def test_a_model_that_does_not_fit(folder, monkeypatch):
-    monkeypatch.setattr("monokernel.model.Weights", None)  # nothing may be read
+    monkeypatch.setattr("monokernel.engine.Weights", None)  # nothing may be read
     with pytest.raises(NotEnoughMemoryError, match=r"needs .* GB, .* and 0.0001 GB is available"):
         monokernel.load(folder, max_memory=100_000)
     with pytest.raises(NotEnoughMemoryError, match=r"max_context=8000 needs .* max_context=\d+ fits"):
-        monokernel.load(folder, max_memory=3_000_000, max_context=8000)
+        monokernel.load(folder, max_memory=4_000_000, max_context=8000)
     with pytest.raises(ValueError, match="limit of 8192"):
         monokernel.load(folder, max_context=8193)
 
 
 def test_the_context_shrinks_to_fit(folder, caplog):
-    with caplog.at_level(logging.WARNING), monokernel.load(folder, max_memory=3_000_000) as model:
+    with caplog.at_level(logging.WARNING), monokernel.load(folder, max_memory=4_000_000) as model:
         assert 256 <= model.max_context < 8192
     assert [record.getMessage() for record in caplog.records] == [
         f"max_context is {model.max_context}, the most that fits, of 8192"

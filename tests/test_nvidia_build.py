@@ -4,12 +4,13 @@ import re
 
 import pytest
 import torch
-from emulator import H100
+from emulator import CARDS
 
 from monokernel import DeviceError
 from monokernel._core import Format
 from monokernel.backends import nvrtc
 from monokernel.backends.nvidia_source import kernel_source
+from monokernel.backends.nvrtc import Cubin
 from monokernel.bench.shapes import SHAPES, shape_config
 from monokernel.checkpoint import describe
 from monokernel.plan import make_plan
@@ -24,42 +25,48 @@ REAL_MODELS = {
 TRIVIAL = 'extern "C" __global__ void monokernel(int* out) { *out = %d; }'
 
 
-@pytest.mark.parametrize(
-    ("name", "formats"),
-    [
-        *((name, PACKED) for name in SHAPES | REAL_MODELS),
-        *(("llama-8b", other) for other in (BF16, FLOAT16, PACKED | BF16)),
-    ],
-)
-def test_no_spills(name, formats, monkeypatch):
+BUILDS = [
+    *((name, "sm_90", {}) for name in SHAPES | REAL_MODELS),
+    *((name, target, {}) for name in ("llama-1b", "llama-8b") for target in CARDS if target != "sm_90"),
+    *(("llama-8b", "sm_90", {"formats": formats}) for formats in (BF16, FLOAT16, PACKED | BF16)),
+    *((name, "sm_90", {"fp8_cache": True}) for name in ("llama-1b", "qwen3-1.7b")),
+    ("llama-8b", "sm_86", {"formats": BF16}),
+]
+
+
+@pytest.mark.parametrize(("name", "target", "fields"), BUILDS, ids=str)
+def test_no_spills(name, target, fields, monkeypatch):
     monkeypatch.setitem(SHAPES, name, (SHAPES | REAL_MODELS)[name])
-    shape = describe(shape_config(name)).shape()
-    shape.formats = formats
-    source = kernel_source(shape, torch.from_numpy(make_plan(shape, H100.multiprocessors, True)), H100)
-    _, log = nvrtc.compile_source(source, H100.architecture, ["--ptxas-options=-v"])
+    shape, card = describe(shape_config(name)).shape(), CARDS[target]
+    for field, value in ({"formats": PACKED, "splits": card.attention_splits(shape.kv_heads)} | fields).items():
+        setattr(shape, field, value)
+    source = kernel_source(shape, torch.from_numpy(make_plan(shape, card.multiprocessors, True)), card)
+    _, log = nvrtc.compile_source(source, target, ["--ptxas-options=-v"])
     assert "warning" not in log
-    # One function, so nothing was left as a call.
-    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")]
+    # The step and the chores, and nothing that was left as a call.
+    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * 2
 
 
 def test_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    compiled, compile_source = [], nvrtc.compile_source
-    monkeypatch.setattr(nvrtc, "compile_source", lambda *given: compiled.append(given) or compile_source(*given))
-    cubin = nvrtc.cached_cubin(TRIVIAL % 1, "sm_90")
-    assert cubin.startswith(b"\x7fELF")
-    assert (nvrtc.cached_cubin(TRIVIAL % 1, "sm_90"), len(compiled)) == (cubin, 1)
+    first = Cubin(TRIVIAL % 1, "sm_90")
+    assert first.code.startswith(b"\x7fELF")
+    assert not Cubin(TRIVIAL % 1, "sm_90").cached
+    first.save()
+    again = Cubin(TRIVIAL % 1, "sm_90")
+    assert (again.cached, again.code) == (True, first.code)
+
+    assert not Cubin(TRIVIAL % 2, "sm_90").cached
+    assert not Cubin(TRIVIAL % 1, "sm_80").cached
+    with monkeypatch.context() as patch:
+        headers = nvrtc.headers()
+        patch.setattr(nvrtc, "headers", lambda: headers | {"kernel/step.h": b"// changed"})
+        assert not Cubin(TRIVIAL % 1, "sm_90").cached
 
     (entry,) = (tmp_path / "monokernel").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert (nvrtc.cached_cubin(TRIVIAL % 1, "sm_90"), len(compiled)) == (cubin, 2)
-
-    nvrtc.cached_cubin(TRIVIAL % 2, "sm_90")
-    nvrtc.cached_cubin(TRIVIAL % 1, "sm_80")
-    headers = nvrtc.headers()
-    monkeypatch.setattr(nvrtc, "headers", lambda: headers | {"kernel/step.h": b"// changed"})
-    nvrtc.cached_cubin(TRIVIAL % 1, "sm_90")
-    assert len(compiled) == 5
+    damaged = Cubin(TRIVIAL % 1, "sm_90")
+    assert (damaged.cached, damaged.code) == (False, first.code)
 
 
 def test_a_compile_error_has_the_log():

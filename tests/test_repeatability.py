@@ -25,7 +25,7 @@ def test_rows_in_a_pass_change_no_bit(backend, load_on, case_folder, case):
     model, ids = load_on(backend, case_folder(case)), random_ids(19)
     results = []
     for rows in (1, 3, 5, 8):
-        model.engine.max_rows = rows
+        model.engine.launcher.max_rows = rows
         results.append((model.logits(ids), model.generate(ids, max_tokens=4, seed=1, **SAMPLED).token_ids))
     assert all(torch.equal(logits, results[0][0]) and reply == results[0][1] for logits, reply in results)
 

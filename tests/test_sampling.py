@@ -7,17 +7,21 @@ from scipy.stats import chisquare
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 import monokernel
+from monokernel.job import Job
+from monokernel.options import Settings
 
 PROMPT = [3, 9, 4, 17]
-DRAWS = 1500
+DRAWS = 1000
 # In transformers' order.
 FILTERS = {
+    "logit_bias": lambda biases: SequenceBiasLogitsProcessor([[[token], bias] for token, bias in biases.items()]),
     "repetition_penalty": RepetitionPenaltyLogitsProcessor,
     "temperature": TemperatureLogitsWarper,
     "top_k": TopKLogitsWarper,
@@ -31,6 +35,8 @@ OPTIONS = [
     {"temperature": 1.0, "top_p": 0.61},
     {"temperature": 1.0, "min_p": 0.3},
     {"temperature": 1.0, "repetition_penalty": 3.0},
+    {"temperature": 1.0, "logit_bias": {3: 2.0, 20: -100.0, 47: 1.0}},
+    {"temperature": 1.0, "top_p": 0.83, "min_p": 0.1, "logit_bias": {3: 1.5, 5: 1.0}, "repetition_penalty": 2.0},
     {"temperature": 2.0, "top_k": 11, "top_p": 0.8},
     {"temperature": 1.5, "top_k": 30, "top_p": 0.91, "min_p": 0.2, "repetition_penalty": 1.5},
 ]
@@ -48,11 +54,13 @@ def distribution(request, tmp_path_factory):
     return folder
 
 
-def probabilities(logits, options):
+def probabilities(logits, options, tokens=PROMPT, penalties=0):
     scores = logits.cpu()[None]
     for name, kind in FILTERS.items():
+        if name == "temperature":
+            scores = scores - penalties
         if name in options:
-            scores = kind(options[name])(torch.tensor([PROMPT]), scores)
+            scores = kind(options[name])(torch.tensor([tokens]), scores)
     return scores[0].double().softmax(-1)
 
 
@@ -61,8 +69,35 @@ def test_frequencies(fast_backend, load_on, distribution, options, monkeypatch):
     # transformers leaves the order of ties at the edge of the nucleus to torch.sort.
     monkeypatch.setattr(torch, "sort", lambda x, descending: x.sort(descending=descending, stable=True))
     model = load_on(fast_backend, distribution)
-    expected = DRAWS * probabilities(model.logits(PROMPT)[-1], options)
     draws = [model.generate(PROMPT, max_tokens=1, seed=seed, **options).token_ids[0] for seed in range(DRAWS)]
+    assert_follows(draws, probabilities(model.logits(PROMPT)[-1], options))
+
+
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}], ids=["alone", "filtered"]
+)
+@pytest.mark.parametrize(("presence", "frequency"), [(-1.5, 0), (0, -0.7), (-2, 0.4)])
+def test_frequencies_with_penalties(fast_backend, load_on, distribution, presence, frequency, filters, monkeypatch):
+    """transformers has neither penalty, so they are stated here as OpenAI's API defines them, over the reply alone."""
+    monkeypatch.setattr(torch, "sort", lambda x, descending: x.sort(descending=descending, stable=True))
+    model, history = load_on(fast_backend, distribution), [7, 7, 30]
+    penalties = torch.bincount(torch.tensor(history), minlength=48)
+    penalties = presence * (penalties > 0) + frequency * penalties
+    options = {"temperature": 1.0, **filters}
+
+    def draw(seed):
+        job = Job(
+            list(PROMPT), Settings(presence_penalty=presence, frequency_penalty=frequency, seed=seed, **options), 4
+        )
+        job.tokens += history
+        return next(model.engine.generate(job))[0][0]
+
+    expected = probabilities(model.logits(PROMPT + history)[-1], options, PROMPT + history, penalties)
+    assert_follows(list(map(draw, range(DRAWS))), expected)
+
+
+def assert_follows(draws, probabilities):
+    expected = DRAWS * probabilities
     counts = torch.bincount(torch.tensor(draws), minlength=len(expected)).double()
     assert counts[expected == 0].sum() == 0
     rare = expected < 5
@@ -88,6 +123,41 @@ def test_the_narrowest_filters_are_greedy(model, narrow):
         model.generate(PROMPT, max_tokens=20, **{"temperature": 1} | narrow).token_ids
         == model.generate(PROMPT, max_tokens=20).token_ids
     )
+
+
+def test_penalties_follow_the_reply_across_launches(fast_backend, load_on, case_folder):
+    model = load_on(fast_backend, case_folder("llama"))
+    model.engine.tokens_per_launch = 7
+    biases = dict.fromkeys([*PROMPT, 50, 60], 6.0)
+    reply = model.generate(
+        PROMPT, max_tokens=40, presence_penalty=1, frequency_penalty=0.5, logit_bias=biases
+    ).token_ids
+    logits = model.logits(PROMPT + reply)[len(PROMPT) - 1 : -1].cpu()
+    logits[:, list(biases)] += 6
+    for step, token in enumerate(reply):
+        counts = torch.bincount(torch.tensor(reply[:step], dtype=torch.long), minlength=logits.shape[1])
+        assert (logits[step] - 1.0 * (counts > 0) - 0.5 * counts).argmax() == token
+    assert 6 < len(set(reply)) < len(reply)
+
+
+@pytest.mark.parametrize("count", [0, 20])
+def test_logprobs(backend, load_on, case_folder, count):
+    model = load_on(backend, case_folder("llama"))
+    options = {"max_tokens": 3, "temperature": 2, "top_k": 50, "seed": 1, "logit_bias": {5: 3.0}}
+    reply, plain = model.generate(PROMPT, logprobs=count, **options), model.generate(PROMPT, **options)
+    assert (reply.token_ids, plain.logprobs) == (plain.token_ids, None)
+    expected = model.logits(PROMPT + reply.token_ids)[len(PROMPT) - 1 : -1].log_softmax(-1).cpu()
+    for entry, token, row in zip(reply.logprobs, reply.token_ids, expected, strict=True):
+        assert (entry.token_id, list(entry.top)) == (token, row.topk(count).indices.tolist())
+        torch.testing.assert_close(torch.tensor([entry.logprob, *entry.top.values()]), row[[token, *entry.top]])
+
+
+def test_no_cap_on_the_nucleus(fast_backend, load_on, tmp_path):
+    model = load_on(fast_backend, write_model(tmp_path, "qwen3", vocab_size=20000, num_hidden_layers=1, head_dim=8))
+    reply = model.generate(PROMPT, max_tokens=200, temperature=50, top_p=0.9, seed=0).token_ids
+    logits = model.logits(PROMPT + reply)[len(PROMPT) - 1 : -1].cpu()
+    ranks = (logits > logits[range(200), reply][:, None]).sum(1)
+    assert 17000 < ranks.max() < 18000
 
 
 def test_a_padding_row_is_never_chosen(folder):

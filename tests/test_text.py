@@ -1,5 +1,7 @@
 """Tokens into text, with scripted tokens."""
 
+import re
+
 import pytest
 from checkpoints import make_tokenizer
 from hypothesis import given
@@ -27,7 +29,7 @@ def deltas(tokenizer, prompt, reply, stops=()):
 def scripted(tokenizer, prompt, tokens, stops=()):
     text, pieces = ReplyText(Detokenizer(tokenizer, special_ids(tokenizer), prompt), stops), []
     for token in tokens:
-        pieces.append(text.add(token))
+        pieces.append(text.add_all([token])[0])
         if text.stopped:
             break
     return [piece for piece in [*pieces, text.flush()] if piece], text.stopped
@@ -86,7 +88,7 @@ def test_a_special_token_does_not_hide_a_stop_string(tokenizer):
 def test_a_stop_string_ends_a_request(model):
     options = {"max_tokens": 60, "temperature": 1, "seed": 2, "ignore_eos": True}
     whole = model.generate("the fox", **options)
-    stop = whole.text[30:36]
+    stop = re.search("[a-z]{2,}", whole.text[20:])[0]
     stopped = model.generate("the fox", stop=stop, **options)
     assert (stopped.text, stopped.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
     assert stopped.token_ids == whole.token_ids[: stopped.stats.generated_tokens]

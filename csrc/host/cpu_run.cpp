@@ -2,60 +2,69 @@
 
 #include <stdexcept>
 
+#include "host/threads.h"
 #include "platform/cpu/scratch.h"
 
 namespace mk {
 
-using RunWorker = void(const Launch& launch, int index, Quad* scratch);
-
 // platform/cpu/entry.cpp defines these.
-namespace baseline {
-RunWorker run_worker;
-}
-namespace avx2 {
-RunWorker run_worker;
-}
-namespace avx512 {
-RunWorker run_worker;
-}
+#define DECLARE_TARGET(name)                                        \
+  namespace name {                                                  \
+  void run_worker(const Launch& launch, int index, float* scratch); \
+  void run_gang(const Chore& chore, int index, int count);          \
+  }
+DECLARE_TARGET(baseline)
+DECLARE_TARGET(avx2)
+DECLARE_TARGET(avx512)
 
 namespace host {
 namespace {
 
-std::vector<std::pair<std::string, RunWorker*>> usable_targets() {
-  std::vector<std::pair<std::string, RunWorker*>> targets;
+struct Target {
+  std::string name;
+  decltype(baseline::run_worker)* run_worker;
+  decltype(baseline::run_gang)* run_gang;
+};
+
+std::vector<Target> usable_targets() {
+  std::vector<Target> targets;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-    targets.emplace_back("avx512", avx512::run_worker);
-  if (has_avx2) targets.emplace_back("avx2", avx2::run_worker);
+    targets.push_back({"avx512", avx512::run_worker, avx512::run_gang});
+  if (has_avx2) targets.push_back({"avx2", avx2::run_worker, avx2::run_gang});
 #endif
-  targets.emplace_back("baseline", baseline::run_worker);
+  targets.push_back({"baseline", baseline::run_worker, baseline::run_gang});
   return targets;
 }
 
-RunWorker* find_target(const std::string& wanted) {
-  for (const auto& [name, run] : usable_targets())
-    if (name == wanted) return run;
-  throw std::invalid_argument("this processor cannot run the " + wanted + " kernel");
+Target find_target(const std::string& name) {
+  for (const Target& target : usable_targets())
+    if (target.name == name) return target;
+  throw std::invalid_argument("this processor cannot run the " + name + " kernel");
 }
 
 }  // namespace
 
+void run_cpu_chore(const Chore& chore, const std::string& target, int threads) {
+  const auto run = find_target(target).run_gang;
+  in_parallel(threads, [&](int index) { run(chore, index, threads); });
+}
+
 std::vector<std::string> cpu_targets() {
   std::vector<std::string> names;
-  for (const auto& target : usable_targets()) names.push_back(target.first);
+  for (const Target& target : usable_targets()) names.push_back(target.name);
   return names;
 }
 
 CpuRun::CpuRun(const Launch& launch, const std::string& target)
-    : launch_(launch), scratch_(u64(launch.workers) * cpu::scratch_quads(launch.shape)) {
-  RunWorker* run = find_target(target);
+    : launch_(launch), scratch_(u64(launch.workers) * cpu::scratch_floats(launch.shape)) {
+  const auto run = find_target(target).run_worker;
   try {
     for (int index = 0; index < launch.workers; ++index) {
       ++running_;
       threads_.emplace_back([this, run, index] {
-        run(launch_, index, &scratch_[u64(index) * cpu::scratch_quads(launch_.shape)]);
+        run(launch_, index, &scratch_[u64(index) * cpu::scratch_floats(launch_.shape)]);
         --running_;
       });
     }
@@ -68,6 +77,7 @@ CpuRun::CpuRun(const Launch& launch, const std::string& target)
 }
 
 void CpuRun::join() {
+  const std::lock_guard lock(joining_);
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 }

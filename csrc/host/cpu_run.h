@@ -2,16 +2,19 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "kernel/launch.h"
+#include "kernel/chore.h"
 
 namespace mk::host {
 
 // The instruction sets that the kernel is built for and this processor has, fastest first.
 std::vector<std::string> cpu_targets();
+
+void run_cpu_chore(const Chore& chore, const std::string& target, int threads);
 
 class CpuRun {
  public:
@@ -23,8 +26,9 @@ class CpuRun {
 
  private:
   Launch launch_;
-  std::vector<Quad> scratch_;
+  std::vector<float> scratch_;
   std::vector<std::thread> threads_;
+  std::mutex joining_;
   std::atomic<int> running_ = 0;
 };
 

@@ -1,197 +1,228 @@
-// Attention, with q/k norm and RoPE. A worker takes a whole (row, query head).
+// Attention over the paged cache, split across the workers.
 //
-// The worker's threads form teams, and position p goes to team p mod Team::kCount. A team takes its positions one at
-// a time in ascending order, so a key gives the same bits whether it comes from the cache or from this pass.
+// Page p goes to accumulator p mod Shape::splits, and within it block b goes to the worker's reader b mod kReaders.
+// Readers and then accumulators are merged in index order. This pass's keys and values are rounded as the cache rounds
+// them and take their places in the same blocks. So a row's bits depend on nothing but its own position and history.
 #pragma once
 
-#include "kernel/launch.h"
+#include "kernel/heads.h"
 
 namespace mk {
 
-using Head = HeadPieces<Team::kMaxPieces>;
-using HeadBlend = Blend<Team::kMaxPieces>;
-
-// One KV head's entries in one layer.
-struct History {
-  const Worker& worker;
+// What the rows of a pass see in one layer.
+struct Scope {
   int layer;
+  int window;
+  Extent extent;
+  int first_page;
+  int splits;  // how many accumulators have any of it
+
+  MK_INLINE Scope(const Worker& worker, const Pass& pass, int layer) : layer(layer) {
+    const Shape shape = worker.shape();
+    window = shape.window && load_constant(worker.launch.weights.windowed + layer) ? shape.window : 1 << 30;
+    extent = {shape.window ? greater(pass.position + 1 - window, 0) : 0, pass.position, pass.position + pass.rows};
+    first_page = u32(extent.begin) / kPagePositions;
+    splits = lesser(shape.splits, int(u32(extent.end - 1) / kPagePositions) + 1 - first_page);
+  }
+};
+
+// One accumulator of a few of one KV head's queries. Those are numbered row by row.
+struct Task {
   int kv_head;
+  int page;  // the accumulator's first
+  int first_query;
+  int queries;
 
-  MK_INLINE u32* entry(int position) const {
-    const Shape shape = worker.shape();
-    u32* page = load_pointer(worker.launch.sequence.pages + u32(position) / kPagePositions);
-    return page + u64((layer * shape.kv_heads + kv_head) * kPagePositions + u32(position) % kPagePositions) *
-                      shape.entry_words();
+  MK_INLINE int row(const Shape& shape, int query) const { return u32(first_query + query) / group(shape); }
+  MK_INLINE int head(const Shape& shape, int query) const {
+    return kv_head * group(shape) + u32(first_query + query) % group(shape);
   }
+  MK_INLINE bool owns(const Shape& shape, int position) const {
+    return u32(position) / kPagePositions % shape.splits == u32(page) % shape.splits;
+  }
+  static MK_INLINE int group(const Shape& shape) { return shape.heads / shape.kv_heads; }
 };
 
-// A team's share of kPositions cached positions. Loading starts in the constructor.
-struct CachedBlock {
-  static constexpr int kPositions = Team::kDepth * Team::kCount;
-  static_assert(kPagePositions % kPositions == 0, "a block lies in one page");
-
-  Team::Fetched keys[Team::kDepth];
-  Team::Fetched values[Team::kDepth];
-
-  MK_INLINE CachedBlock(const Team& team, const History& history, int base, int begin, int end) {
-    const int words = history.worker.shape().entry_words();
-    const u32* first = base < end ? history.entry(base) : nullptr;
-    MK_UNROLL
-    for (int slot = 0; slot < Team::kDepth; ++slot) {
-      const int offset = slot * Team::kCount + team.index();
-      // What is out of range reads as zeros: stale memory may hold a NaN, and 0 x NaN is NaN.
-      const bool live = base + offset >= begin && base + offset < end;
-      keys[slot] = team.fetch(first, offset * words, live);
-      values[slot] = team.fetch(first, offset * words + words / 2, live);
-    }
-  }
-};
-
-// A position that is not `live` changes nothing.
-template <class Pieces>
-MK_INLINE void absorb(const Team& team, HeadBlend& blend, const Head& query, const Pieces& key, const Pieces& value,
-                      bool live) {
-  Quad even{}, odd{};
-  for (int i = 0; i < team.pieces(); ++i) {
-    even = madd(query.even[i], evens(key[i]), even);
-    odd = madd(query.odd[i], odds(key[i]), odd);
-  }
-  const float dot = team.sum(total(even + odd));
-  const float score = live ? dot : minus_infinity();
-  const bool rises = score > blend.peak;
-  const float ratio = exponential(rises ? blend.peak - score : score - blend.peak);
-  const float keep = rises ? ratio : 1.f, weight = rises ? 1.f : ratio;
-  blend.peak = rises ? score : blend.peak;
-  blend.mass = madd(blend.mass, keep, weight);
-  for (int i = 0; i < team.pieces(); ++i) {
-    blend.sum.even[i] = madd(blend.sum.even[i], all(keep), evens(value[i]) * weight);
-    blend.sum.odd[i] = madd(blend.sum.odd[i], all(keep), odds(value[i]) * weight);
-  }
-}
-
-// The norm and the rotation of a query or a key. The constructor only loads, so it can run ahead of the wait.
-class Rotation {
- public:
-  MK_INLINE Rotation(const Worker& worker, const Team& team, int layer, int position, bool of_key) {
-    const Shape shape = worker.shape();
-    load(team, turn_, worker.launch.sequence.turns + u64(position) * shape.head_width(), shape);
-    if (shape.qk_norm)
-      load(team, gain_, worker.launch.weights.head_gains + (2 * layer + of_key) * shape.head_width(), shape);
-  }
-
-  MK_INLINE void apply(const Shape& shape, const Team& team, const Words* pieces, float scale, Head& result) const {
-    if (shape.qk_norm) {
-      Quad squares{};
-      for (int i = 0; i < team.pieces(); ++i)
-        squares = madd(evens(pieces[i]), evens(pieces[i]), madd(odds(pieces[i]), odds(pieces[i]), squares));
-      scale *= inverse_root(madd(team.sum(total(squares)), 1.f / shape.head_dim, shape.norm_epsilon));
-    }
-    for (int i = 0; i < team.pieces(); ++i) {
-      Quad a = evens(pieces[i]), b = odds(pieces[i]);
-      if (shape.qk_norm) a = a * gain_.even[i], b = b * gain_.odd[i];
-      const Quad cos = turn_.even[i], sin = turn_.odd[i];
-      result.even[i] = madd(a, cos, b * sin * -1.f) * scale;
-      result.odd[i] = madd(b, cos, a * sin) * scale;
-    }
-  }
-
- private:
-  static MK_INLINE void load(const Team& team, Head& to, const float* halves, const Shape& shape) {
-    for (int i = 0; i < team.pieces(); ++i) {
-      to.even[i] = load_quad(halves + 4 * team.piece(i));
-      to.odd[i] = load_quad(halves + shape.head_width() / 2 + 4 * team.piece(i));
-    }
-  }
-
-  Head turn_;
-  Head gain_;
-};
-
-// One row's query, with the key and value that this pass made for `key_row`, rounded as the cache rounds them.
-struct Fresh {
-  Head query;
-  Words key[Team::kMaxPieces];
-  Words value[Team::kMaxPieces];
-
-  MK_INLINE void receive(Worker& worker, const Team& team, const Pass& pass, const History& history, int row, int head,
-                         int key_row) {
-    const Shape shape = worker.shape();
-    const int words = shape.head_width() / 2;
-    const Rotation of_query(worker, team, history.layer, pass.position + row, false);
-    const Rotation of_key(worker, team, history.layer, pass.position + key_row, true);
-    const u32* q = pass.boxes.input(row, history.layer, kAttention) + head * words;
-    const u32* k = pass.boxes.input(key_row, history.layer, kAttention) + (shape.heads + history.kv_head) * words;
-    const u32* v = k + shape.kv_heads * words;
-
-    Words raw_query[Team::kMaxPieces];
-    for (int i = 0; i < team.pieces(); ++i) {
-      Words got[3] = {{{kEmpty}}, {{kEmpty}}, {{kEmpty}}};
-      worker.watchdog.receive(got, [&](int part) { return (part == 0 ? q : part == 1 ? k : v) + 4 * team.piece(i); });
-      raw_query[i] = got[0], key[i] = got[1], value[i] = got[2];
-    }
-    Head turned;
-    of_query.apply(shape, team, raw_query, shape.query_scale, query);
-    of_key.apply(shape, team, key, 1.f, turned);
-    for (int i = 0; i < team.pieces(); ++i) key[i] = to_bf16(turned.even[i], turned.odd[i]);
-  }
-
-  MK_INLINE void save(const Team& team, const History& history, int position) const {
-    u32* entry = history.entry(position);
-    for (int i = 0; i < team.pieces(); ++i) {
-      store4(entry + 4 * team.piece(i), key[i]);
-      store4(entry + history.worker.shape().entry_words() / 2 + 4 * team.piece(i), value[i]);
-    }
-  }
-};
-
-MK_INLINE void attend_head(Worker& worker, const Pass& pass, int layer, int row, int head) {
+// Receives and rotates the task's queries, and the pass's keys and values. One task adds those to the cache.
+MK_INLINE void stage_heads(Worker& worker, const Pass& pass, int layer, const Task& task, const Staging& staging) {
   const Shape shape = worker.shape();
-  const Team team = worker.team();
-  const int group = shape.heads / shape.kv_heads;
-  const History history{worker, layer, head / group};
-  const bool windowed = shape.window && load_constant(worker.launch.weights.windowed + layer);
-  const int begin = windowed ? greater(pass.position + row + 1 - shape.window, 0) : 0;
+  const int words = shape.head_width() / 2;
+  const bool has_fresh = task.owns(shape, pass.position) || task.owns(shape, pass.position + pass.rows - 1);
+  worker.each_team(task.queries + has_fresh * pass.rows, [&](const Team& team, int index) {
+    const bool is_key = index >= task.queries;
+    const int row = is_key ? index - task.queries : task.row(shape, index), position = pass.position + row;
+    const Rotation rotation(shape, worker.launch.weights, worker.launch.sequence, team, layer, position, is_key);
+    u8* block = kv_block(shape, worker.launch.sequence, layer, task.kv_head, position);
+    const u32* own = pass.boxes.input(row, layer, kAttention) +
+                     (is_key ? shape.heads + task.kv_head : task.head(shape, index)) * words;
+    const u32* its_value = is_key ? own + shape.kv_heads * words : own;
 
-  int base = begin / CachedBlock::kPositions * CachedBlock::kPositions;
-  CachedBlock block(team, history, base, begin, pass.position);
-  int key_row = u32(team.index() - pass.position) % Team::kCount;  // the first row of this pass that is the team's
-  Fresh fresh;
-  fresh.receive(worker, team, pass, history, row, head, lesser(key_row, row));
-
-  HeadBlend blend;
-  blend.peak = -kLargestFloat, blend.mass = 0;
-  for (int i = 0; i < team.pieces(); ++i) blend.sum.even[i] = blend.sum.odd[i] = Quad{};
-  for (; base < pass.position; base += CachedBlock::kPositions) {
-    const CachedBlock next(team, history, base + CachedBlock::kPositions, begin, pass.position);
-    MK_UNROLL
-    for (int slot = 0; slot < Team::kDepth; ++slot) {
-      const int position = base + slot * Team::kCount + team.index();
-      const bool live = position >= begin && position < pass.position;
-      if (Team::kCount > 1 || live) absorb(team, blend, fresh.query, block.keys[slot], block.values[slot], live);
+    Head head;
+    Words values[Team::kMaxPieces];
+    for (int i = 0; i < team.pieces(); ++i) {
+      const u32 start = in_head(shape, team.piece(i)) ? kEmpty : 0;
+      Words got[2] = {{{start}}, {{is_key ? start : 0}}};
+      worker.watchdog.receive(got, [&](int part) { return (part ? its_value : own) + 4 * team.piece(i); });
+      head.even[i] = evens(got[0]), head.odd[i] = odds(got[0]), values[i] = got[1];
     }
-    block = next;
-  }
-  for (;;) {
-    absorb(team, blend, fresh.query, fresh.key, fresh.value, key_row <= row && pass.position + key_row >= begin);
-    if (Team::kCount >= kMaxRows || key_row + Team::kCount > row) break;
-    key_row += Team::kCount;
-    fresh.receive(worker, team, pass, history, row, head, key_row);
-  }
-  if (key_row == row && head % group == 0 && !worker.watchdog.gave_up()) fresh.save(team, history, pass.position + row);
+    rotation.apply(shape, team, is_key ? 1.f : shape.query_scale, head);
 
-  u32* result = pass.boxes.input(row, layer, kOutput) + head * shape.head_width() / 2;
-  worker.merge(blend, [&](int pair, float even, float odd, float mass) {
-    const float scale = quotient(kInputScale, mass);
-    post(result + pair, to_bf16(even * scale, odd * scale));
+    for (int i = 0; i < team.pieces(); ++i) {
+      const int piece = team.piece(i);
+      if (!is_key) {
+        staging.query(index)[piece] = Reader::arrange_query(to_bf16(head.even[i], head.odd[i]));
+        continue;
+      }
+      const Quad even = evens(values[i]), odd = odds(values[i]);
+      // FP8 would hide a NaN.
+      if (shape.fp8_cache && !is_finite(total(head.even[i] + head.odd[i] + even + odd)))
+        worker.report(kNotFinite + worker.watchdog.place());
+      const Words key = to_piece(shape, head.even[i], head.odd[i]);
+      const Words value = shape.fp8_cache ? to_piece(shape, even, odd) : values[i];
+      staging.entry(false, row)[piece] = key, staging.entry(true, row)[piece] = value;
+      if (task.first_query == 0 && task.owns(shape, position) && !worker.watchdog.gave_up()) {
+        store_piece(shape, block, false, u32(position) % kBlockPositions, piece, key);
+        store_piece(shape, block, true, u32(position) % kBlockPositions, piece, value);
+      }
+    }
   });
 }
 
-// The plan gives the last workers the fewest tiles, so heads are dealt from that end.
+// One step of the online softmax: turns a block's scores into weights, and says how much of the old sums to keep.
+// A position that a query does not see changes no bit of its result.
+MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, int first_position, Reader& reader) {
+  for (int i = 0; i < reader.queries(); ++i) {
+    const int query = reader.query(i);
+    const int own_position = query < task.queries ? scope.extent.fresh + task.row(shape, query) : -1;
+    float* scores = reader.scores[i];
+    MK_UNROLL
+    for (int j = 0; j < Reader::kScores; ++j) {
+      const u32 age = own_position - (first_position + reader.offset(j));
+      scores[j] = age < u32(scope.window) ? scores[j] : minus_infinity();
+    }
+    const float block_peak = fold<Reader::kScores>(scores, [](float a, float b) { return greater(a, b); });
+    const float peak = greater(reader.peak[i], reader.greatest(block_peak));
+    for (int j = 0; j < Reader::kScores; ++j) scores[j] = exponential(scores[j] - peak);
+    reader.keep[i] = exponential(reader.peak[i] - peak);
+    reader.peak[i] = peak;
+    reader.mass[i] =
+        madd(reader.mass[i], reader.keep[i], fold<Reader::kScores>(scores, [](float a, float b) { return a + b; }));
+  }
+}
+
+MK_INLINE void publish_head(const Shape& shape, const Pass& pass, int layer, int row, int head, int quad,
+                            const Partial& whole) {
+  const Quad y = whole.sum * quotient(kInputScale, whole.mass);
+  post2(pass.boxes.input(row, layer, kOutput) + head * shape.head_width() / 2 + 2 * quad, to_bf16(y[0], y[1]),
+        to_bf16(y[2], y[3]));
+}
+
+MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, const Task& task) {
+  const Shape shape = worker.shape();
+  const Extent& extent = scope.extent;
+  Reader reader(worker, extent, task.queries);
+  const auto after = [&](int position) {
+    position += Reader::kReaders * kBlockPositions;
+    const bool turned_page = u32(position) % kPagePositions < Reader::kReaders * kBlockPositions;
+    return position + (turned_page ? (shape.splits - 1) * kPagePositions : 0);
+  };
+  const auto address = [&](int position) -> const u8* {
+    return position < extent.fresh ? kv_block(shape, worker.launch.sequence, scope.layer, task.kv_head, position)
+                                   : nullptr;
+  };
+
+  int position = task.page * kPagePositions + reader.index() * kBlockPositions;
+  while (position + kBlockPositions <= extent.begin) position = after(position);
+  // The first block is on its way before the wait for the queries, and the next is always on its way to the cache.
+  const u8* block = address(position);
+  reader.prefetch(block);
+  reader.fetch(block, position);
+  reader.prefetch(address(after(position)));
+  stage_heads(worker, pass, opaque(scope.layer), task, reader.staging());
+  reader.start();
+  while (position < extent.end) {
+    reader.score(position);
+    weigh(shape, scope, task, position, reader);
+    reader.add(position);
+    position = after(position);
+    if (position >= extent.end) break;
+    reader.fetch(address(position), position);
+    reader.prefetch(address(after(position)));
+  }
+
+  // The loop above needs the registers, so nothing of what follows may be worked out ahead of it.
+  const int layer = opaque(scope.layer);
+  worker.enter(shape.place(layer, kAttention));
+  reader.merge([&](int query, int quad, const Partial& partial) {
+    const int row = task.row(shape, query), head = task.head(shape, query);
+    if (scope.splits == 1) return publish_head(shape, pass, layer, row, head, quad, partial);
+    u32* to = worker.launch.workspace.partials + partial_at(shape, layer, row, head) +
+              u32(opaque(task.page)) % shape.splits * partial_words(shape);
+    const Quad& sum = partial.sum;
+    post4(to + 4 * quad, {{postable(sum[0]), postable(sum[1]), postable(sum[2]), postable(sum[3])}});
+    if (quad == 0) post4(to + shape.head_width(), {{postable(partial.peak), postable(partial.mass), 0, 0}});
+  });
+}
+
+// The sixth exchange, needed only when the history spans more than one page.
+MK_INLINE void merge_splits(Worker& worker, const Pass& pass, const Scope& scope) {
+  constexpr int kAtOnce = 8;
+  const Shape shape = worker.shape();
+  const int quads = shape.head_width() / 4, workers = worker.launch.workers;
+  const int own_heads = (pass.rows * shape.heads - worker.index + workers - 1) / workers;
+  if (own_heads <= 0) return;
+  const auto row_of = [&](int own) { return u32(worker.index + own * workers) / shape.heads; };
+  const auto head_of = [&](int own) { return u32(worker.index + own * workers) % shape.heads; };
+  // The live accumulators may wrap around.
+  const int first = u32(scope.first_page) % shape.splits, wrapped = greater(first + scope.splits - shape.splits, 0);
+  const auto entry = [&](int own, int live) {
+    return worker.launch.workspace.partials + partial_at(shape, scope.layer, row_of(own), head_of(own)) +
+           (live < wrapped ? live : first + live - wrapped) * partial_words(shape);
+  };
+
+  worker.each(own_heads * quads, [&](int item) {
+    const int own = item / quads, quad = item % quads;
+    Partial whole;
+    for (int done = 0; done < scope.splits; done += kAtOnce) {
+      const auto address = [&](int i) { return entry(own, done + i / 2) + (i % 2 ? shape.head_width() : 4 * quad); };
+      Words got[2 * kAtOnce];
+      MK_UNROLL
+      for (int i = 0; i < 2 * kAtOnce; ++i) got[i] = {{done + i / 2 < scope.splits ? kEmpty : 0}};
+      worker.watchdog.receive(got, address);
+      MK_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Quad scalars = bit_cast<Quad>(got[2 * i + 1]);
+        if (done + i < scope.splits) whole.merge({bit_cast<Quad>(got[2 * i]), scalars[0], scalars[1]});
+      }
+    }
+    publish_head(shape, pass, scope.layer, row_of(own), head_of(own), quad, whole);
+  });
+  worker.synchronize();
+  for (int own = 0; own < own_heads; ++own)
+    worker.each(scope.splits * (quads + 1),
+                [&](int i) { store4(entry(own, i / (quads + 1)) + 4 * (i % (quads + 1)), empty_words()); });
+}
+
 MK_INLINE void attend(Worker& worker, const Pass& pass, int layer) {
-  const int heads = worker.shape().heads, workers = worker.launch.workers;
-  worker.enter(worker.shape().place(layer, kAttention));
-  for (int item = workers - 1 - worker.index; item < pass.rows * heads; item += workers)
-    attend_head(worker, pass, layer, item / heads, item % heads);
+  const Shape shape = worker.shape();
+  worker.enter(shape.place(layer, kAttention));
+  const Scope scope(worker, pass, layer);
+  const int queries = pass.rows * Task::group(shape), workers = worker.launch.workers;
+  // Queries share a read only when there are too few workers to spread them over.
+  int shift = Reader::kLeastQueriesShift;
+  const auto shares = [&] { return (queries - 1 >> shift) + 1; };
+  while (1 << shift < kMaxQueries && shares() * shape.kv_heads * scope.splits > workers) ++shift;
+
+  // The plan gives the last workers the fewest tiles, so tasks are dealt from that end. Neighbours read the same
+  // pages at the same time, so memory is read once for them all.
+  for (u32 item = workers - 1 - worker.index; item < u32(shares() * shape.kv_heads * scope.splits); item += workers) {
+    const u32 read = item / shares();
+    const int first_query = item - read * shares() << shift;
+    const int queries_here = lesser(1 << shift, queries - first_query);
+    run_task(worker, pass, scope,
+             {int(read % shape.kv_heads), scope.first_page + int(read / shape.kv_heads), first_query, queries_here});
+  }
+  if (scope.splits > 1) merge_splits(worker, pass, scope);
 }
 
 }  // namespace mk

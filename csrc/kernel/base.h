@@ -19,6 +19,8 @@ constexpr int kMaxRows = 8;       // positions in one pass: the columns of a mat
 constexpr int kTileOutputs = 16;  // outputs in one tile: the rows of a matrix instruction
 constexpr int kMaxHeadDim = 256;
 constexpr int kPagePositions = 256;  // positions in one page of the KV cache
+constexpr int kBlockPositions = 16;  // positions in one block of a page: one matrix instruction's worth
+constexpr int kMaxQueries = 8;       // queries that share a read of a block
 
 // A word that nobody has written yet: two bf16 NaNs that no conversion produces.
 constexpr u32 kEmpty = 0xffffffffu;

@@ -20,20 +20,23 @@ struct Weights {
   const u32* windowed;      // [layer], if Shape::window
 };
 
-// Memory that the workers share. The mailboxes, the ballots and both words are kEmpty at launch.
+// Memory for the workers. The first five are kEmpty at launch.
 struct Workspace {
   u32* mailboxes;
-  u32* ballots;   // [kBallotBoxes][worker][kBallotWords]
-  u32* abort;     // set by the first wait that is given up
-  u32* stalled;   // the earliest place at which one was
-  float* scores;  // [outputs(kHead)]: the logits being sampled, after the penalty and the temperature
+  u32* partials;
+  u32* ballots;    // [kBallotBoxes][worker][kBallotWords]
+  u32* abort;      // set by the first wait that is given up
+  u32* stalled;    // the earliest place at which one was
+  float* scores;   // [2][outputs(kHead)]: the logits being sampled, after and before the penalties and temperature
+  Quad* residual;  // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
 };
 
 struct Sequence {
-  u32* const* pages;   // KV pages for every position that the launch can reach
+  u8* const* pages;    // KV pages for every position that the launch can reach
   const float* turns;  // RoPE: [position][cos, sin][head_width / 2]
-  u8* seen;            // [outputs(kHead)]: whether each token occurs so far, if there is a repetition penalty
 };
+
+constexpr u32 kInPrompt = 1u << 31;
 
 struct Sampling {
   u64 seed;
@@ -42,30 +45,40 @@ struct Sampling {
   float top_p;
   float log_min_p;
   float repetition_penalty;
-  int choosable;  // ids from here on are padding
+  float presence_penalty;
+  float frequency_penalty;
+  int choosable;        // ids from here on are padding
+  int logprobs;         // how many of the likeliest tokens to report beside the chosen one; -1 reports nothing
+  u32* occurrences;     // [outputs(kHead)]: the count in the reply, | kInPrompt. Null if there is no penalty
+  const float* biases;  // [outputs(kHead)], or null
+
+  // The token, then its log probability and the likeliest (token, log probability) pairs if they are wanted.
+  MK_INLINE int reply_words() const { return logprobs < 0 ? 1 : 2 + 2 * logprobs; }
 };
 
 struct Request {
   const int* prompt;  // the tokens at positions `start` and on
-  int prompt_length;
   int start;
+  // The passes of a launch are known ahead, so that weights can be fetched for them.
+  int prompt_passes;
+  int first_rows;
+  int later_rows;
   int max_tokens;
-  int max_rows;
   const int* stop_tokens;
   int stop_count;
-  float* logits;  // if set, receives [prompt_length][outputs(kHead)]; max_tokens is then 0
+  float* logits;  // if set, receives [prompt token][outputs(kHead)]; max_tokens is then 0
 
   // Host memory, kEmpty at launch. Anything else in `cancel` ends the launch after the current pass.
   const u32* cancel;
-  u32* reply;  // [max_tokens + 1]: the tokens, then kReplyEnd | the verdict
+  u32* reply;  // Sampling::reply_words() for each token, then kReplyEnd | the verdict
 
-  // The passes of a launch are known ahead, so that weights can be fetched for them. The odd rows go first.
-  MK_INLINE int prompt_passes() const { return ceil_div(prompt_length, max_rows); }
-  MK_INLINE int passes() const { return prompt_passes() + greater(max_tokens - 1, 0); }
-  MK_INLINE int rows(int pass) const {
-    return pass == 0 ? (prompt_length - 1) % max_rows + 1 : pass < prompt_passes() ? max_rows : 1;
+  // The odd rows go first.
+  MK_INLINE void divide_prompt(int length, int max_rows) {
+    prompt_passes = ceil_div(length, max_rows), first_rows = (length - 1) % max_rows + 1, later_rows = max_rows;
   }
-  MK_INLINE int first_head_pass() const { return logits ? 0 : prompt_passes() - 1; }
+  MK_INLINE int passes() const { return prompt_passes + greater(max_tokens - 1, 0); }
+  MK_INLINE int rows(int pass) const { return pass == 0 ? first_rows : pass < prompt_passes ? later_rows : 1; }
+  MK_INLINE int first_head_pass() const { return logits ? 0 : prompt_passes - 1; }
 };
 
 struct Launch {

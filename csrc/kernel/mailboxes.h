@@ -47,6 +47,13 @@ class Mailboxes {
   int sizes_[kLayerStages];
 };
 
+// Where attention's accumulators meet, in float32: [layer][row][head][split][head_width sums, peak, mass, 2 spare].
+// There is one set, since each entry has one reader, which empties it again.
+MK_INLINE constexpr int partial_words(const Shape& shape) { return shape.head_width() + 4; }
+MK_INLINE constexpr u64 partial_at(const Shape& shape, int layer, int row, int head) {
+  return u64((layer * kMaxRows + row) * shape.heads + head) * (shape.splits * partial_words(shape));
+}
+
 constexpr int kBallotWords = 8;
 constexpr int kBallotBoxes = 3;  // see vote()
 

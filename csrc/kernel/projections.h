@@ -31,8 +31,6 @@ struct GatedSink : Sink {
   const Pass& pass;
   int layer;
 
-  static MK_INLINE float gated(float gate, float up) { return quotient(gate, 1 + exponential(-gate)) * up; }
-
   MK_INLINE void take(int row, int output, Quad y, int) const {
     const u32 pair = to_bf16(gated(y[0], y[2]) * kInputScale, gated(y[1], y[3]) * kInputScale);
     post(pass.boxes.input(row, layer, kDown) + output / 4, pair);
@@ -63,21 +61,19 @@ struct StreamSink {
   }
 
   MK_INLINE void take_tile(int row, int tile, float squares) const {
-    // Without its sign, not even a NaN can look empty.
-    post(pass.boxes.input(row, layer, reader) + Mailboxes::squares_at(worker.shape()) + tile,
-         bit_cast<u32>(squares) & 0x7fffffffu);
+    post(pass.boxes.input(row, layer, reader) + Mailboxes::squares_at(worker.shape()) + tile, postable(squares));
     if (!is_finite(squares)) worker.report(kNotFinite + worker.watchdog.place());
   }
 };
 
-// Rows past the prompt hold the token that was sampled last.
+// The row holds the token that was sampled last, or if there is none, the rows hold the prompt's.
 MK_INLINE void embed(Worker& worker, const Pass& pass, int sampled) {
   const Request& request = worker.launch.request;
   const StreamSink sink{worker, pass, 0, kQkv, true};
   worker.enter(-1);
   worker.produce(worker.span(kOutput), pass.rows, sink, [&](int row, int output) {
     const int index = pass.position + row - request.start;
-    const int token = index < request.prompt_length ? load_constant(request.prompt + index) : sampled;
+    const int token = sampled < 0 ? load_constant(request.prompt + index) : sampled;
     const u16* values = worker.launch.weights.embedding + u64(token) * worker.shape().stream_width() + output;
     const u32 a = load_constant(values), b = load_constant(values + 2);
     if (worker.shape().float16_embedding)

@@ -29,6 +29,21 @@ MK_INLINE Words to_bf16(Quad even, Quad odd) {
   return {{to_bf16(even[0], odd[0]), to_bf16(even[1], odd[1]), to_bf16(even[2], odd[2]), to_bf16(even[3], odd[3])}};
 }
 
+MK_INLINE float gated(float gate, float up) { return quotient(gate, 1 + exponential(-gate)) * up; }
+
+// Combines an array's elements as a tree, which is a short chain and a fixed order.
+template <int N, class Combine>
+MK_INLINE float fold(const float* values, Combine combine) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    float halved[N / 2];
+    MK_UNROLL
+    for (int i = 0; i < N / 2; ++i) halved[i] = combine(values[i], values[i + N / 2]);
+    return fold<N / 2>(halved, combine);
+  }
+}
+
 MK_INLINE Quad load_quad(const float* constant) { return bit_cast<Quad>(load_constant4(constant)); }
 
 }  // namespace mk

@@ -92,36 +92,51 @@ MK_INLINE bool filters(const Sampling& sampling) {
   return sampling.temperature > 0 && (sampling.top_k || sampling.top_p < 1 || is_finite(sampling.log_min_p));
 }
 
-// Scores the last row's logits, in transformers' order: the penalty, then the temperature.
+// Scores the last row's logits, in transformers' order: the bias, the penalties, then the temperature.
 struct HeadSink {
   static constexpr bool kSumsTiles = false;
   Worker& worker;
   const Pass& pass;
   Choice& choice;
 
-  MK_INLINE u32 prepare(int output) const {
-    return worker.launch.sampling.repetition_penalty == 1 ? 0 : load_written(worker.launch.sequence.seen + output);
+  MK_INLINE int prepare(int) const { return 0; }
+
+  MK_INLINE Quad adjust(int output, Quad scores) const {
+    const Sampling& sampling = worker.launch.sampling;
+    if (sampling.biases) scores = scores + load_quad(sampling.biases + output);
+    if (!sampling.occurrences) return scores;
+    const Words occurrences = load_written4(sampling.occurrences + output);
+    if (!largest(occurrences)) return scores;
+    return quad_of([&](int i) {
+      const u32 count = occurrences[i] & ~kInPrompt;
+      float score = scores[i];
+      if (occurrences[i]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+      return count ? score - madd(float(count), sampling.frequency_penalty, sampling.presence_penalty) : score;
+    });
   }
 
-  MK_INLINE void take(int row, int output, Quad logits, u32 seen) const {
+  MK_INLINE void take(int row, int output, Quad logits, int) const {
     const Launch& launch = worker.launch;
     const Sampling& sampling = launch.sampling;
+    const int outputs = worker.shape().outputs(kHead);
     if (!is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
     if (launch.request.logits) {
       const u64 index = pass.position + row - launch.request.start;
-      store4(launch.request.logits + index * worker.shape().outputs(kHead) + output, bit_cast<Words>(logits));
+      store4(launch.request.logits + index * outputs + output, bit_cast<Words>(logits));
       return;
     }
     if (row != pass.rows - 1) return;
-    const Quad scores = quad_of([&](int i) {
-      float score = logits[i];
-      if (seen >> 8 * i & 1)
-        score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
-      if (sampling.temperature > 0) score /= sampling.temperature;
+    const auto without_padding = [&](Quad values) {
+      return quad_of([&](int i) { return output + i < sampling.choosable ? values[i] : minus_infinity(); });
+    };
+    if (sampling.logprobs >= 0)
+      store4(launch.workspace.scores + outputs + output, bit_cast<Words>(without_padding(logits)));
+    const Quad adjusted = adjust(output, logits);
+    const Quad scores = without_padding(quad_of([&](int i) {
+      const float score = sampling.temperature > 0 ? adjusted[i] / sampling.temperature : adjusted[i];
       // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
-      return output + i < sampling.choosable ? greater(-kLargestFloat, lesser(kLargestFloat, score)) + 0.f
-                                             : minus_infinity();
-    });
+      return greater(-kLargestFloat, lesser(kLargestFloat, score)) + 0.f;
+    }));
     choice.draw.enter(sampling, pass.position + row, output, scores);
     if (!filters(sampling)) return;
     store4(launch.workspace.scores + output, bit_cast<Words>(scores));
@@ -131,13 +146,14 @@ struct HeadSink {
   }
 };
 
-// Calls visit(first token, four scores) over the worker's own share of the vocabulary.
+// Calls visit(first token, four values) over the worker's own share of the scores, or of the raw logits.
 template <class Visit>
-MK_INLINE void scan_scores(Worker& worker, Visit visit) {
+MK_INLINE void scan(Worker& worker, bool raw, Visit visit) {
   const Span span = worker.span(kHead);
+  const float* values = worker.launch.workspace.scores + raw * worker.shape().outputs(kHead);
   worker.each(span.count * kTileOutputs / 4, [&](int quad) {
     const int token = span.first * kTileOutputs + 4 * quad;
-    visit(token, bit_cast<Quad>(load_written4(worker.launch.workspace.scores + token)));
+    visit(token, bit_cast<Quad>(load_written4(values + token)));
   });
 }
 
@@ -149,11 +165,15 @@ MK_INLINE float from_ordinal(u32 n) { return bit_cast<float>(n ^ (n >> 31 ? 1u <
 MK_INLINE float top_k_threshold(Worker& worker, float peak) {
   const int k = worker.launch.sampling.top_k;
   u32 low = ordinal(-kLargestFloat), high = ordinal(peak) + 1;  // k or more reach `low`; fewer reach `high`
-  for (bool exact = false; !exact && high - low > 1;) {
+  for (bool exact = false, first = true; !exact && high - low > 1; first = false) {
     const u32 start = low, width = high - low;
-    const auto threshold = [&](int i) { return start + u32(u64(width) * (i + 1) / (Census::kThresholds + 1)); };
+    // The first round tries 16, 8, ... 1/4 below the peak, where the answer nearly always is. Later ones split evenly.
+    const auto threshold = [&](int i) {
+      if (first) return ordinal(peak - float(1 << Census::kThresholds - 1 - i) / 4);
+      return start + u32(u64(width) * (i + 1) / (Census::kThresholds + 1));
+    };
     Census census;
-    scan_scores(worker, [&](int, Quad scores) {
+    scan(worker, false, [&](int, Quad scores) {
       MK_UNROLL
       for (int i = 0; i < Census::kThresholds; ++i) {
         const float level = from_ordinal(threshold(i));
@@ -161,7 +181,6 @@ MK_INLINE float top_k_threshold(Worker& worker, float peak) {
       }
     });
     census = vote(worker, census);
-    worker.report(census.verdict);
     if (failed(census.verdict)) break;
     MK_UNROLL
     for (int i = 0; i < Census::kThresholds; ++i) {
@@ -184,7 +203,7 @@ MK_INLINE void filter(Worker& worker, Choice& choice, int position) {
   do {
     const Rank winner = choice.draw.rank;
     Challenge challenge;
-    scan_scores(worker, [&](int token, Quad scores) {
+    scan(worker, false, [&](int token, Quad scores) {
       const Quad rivals = quad_of([&](int i) {
         const bool above = Rank{scores[i], token + i}.above(winner);
         challenge.larger += scores[i] > winner.score;
@@ -217,12 +236,13 @@ MK_INLINE Choice choose_token(Worker& worker, const Pass& pass, bool with_head) 
   return choice;
 }
 
-// Only a token's owner reads its mark, so only the owner sets it.
-MK_INLINE void mark_seen(Worker& worker, int token) {
+// Only a token's owner reads its count, so only the owner raises it.
+MK_INLINE void count_occurrence(Worker& worker, int token) {
+  u32* occurrences = worker.launch.sampling.occurrences;
   const Span span = worker.span(kHead);
-  if (worker.launch.sampling.repetition_penalty == 1) return;
+  if (!occurrences) return;
   if (worker.first_thread() && u32(token / kTileOutputs - span.first) < u32(span.count))
-    worker.launch.sequence.seen[token] = 1;
+    post(occurrences + token, load_written(occurrences + token) + 1);
   worker.synchronize();
 }
 

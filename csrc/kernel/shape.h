@@ -18,11 +18,13 @@ struct Shape {
   int head_dim;
   int vocabulary;
   int window;  // positions that a windowed layer sees, its own included; 0 if no layer is windowed
+  int splits;  // attention's accumulators: page p goes to accumulator p mod splits
   float norm_epsilon;
   float query_scale;
   bool qk_norm;
   bool biased;             // some matrix has a bias
   bool float16_embedding;  // else bf16
+  bool fp8_cache;          // else bf16
   u32 formats;             // bit f is set if some matrix has Format f
 
   // Sizes padded with zeros, so that every mailbox is a whole number of 16-byte loads.
@@ -50,9 +52,14 @@ struct Shape {
 
   MK_INLINE constexpr bool uses(Format format) const { return formats >> static_cast<int>(format) & 1; }
 
-  // A KV page is [layer][KV head][position][key, value][head_width] of bf16.
-  MK_INLINE constexpr int entry_words() const { return head_width(); }
-  MK_INLINE constexpr u64 page_words() const { return u64(layers) * kv_heads * kPagePositions * entry_words(); }
+  // A KV page is [layer][KV head][block][keys, values], each kBlockPositions by cache_width(). The order inside a
+  // block is the platform's: see platform/*/layout.h.
+  MK_INLINE constexpr int cache_width() const { return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; }
+  MK_INLINE constexpr int cache_element_bytes() const { return fp8_cache ? 1 : 2; }
+  MK_INLINE constexpr int block_bytes() const { return 2 * kBlockPositions * cache_width() * cache_element_bytes(); }
+  MK_INLINE constexpr u64 page_bytes() const {
+    return u64(layers) * kv_heads * (kPagePositions / kBlockPositions) * block_bytes();
+  }
 };
 
 // These stages multiply the RMS-normalised residual stream.

@@ -6,6 +6,9 @@
 
 namespace mk {
 
+// One thread of all talks to the host.
+MK_INLINE bool speaks(const Worker& worker) { return worker.index == 0 && worker.first_thread(); }
+
 // Returns the merge of every thread's ballot, with the same bits in every thread of every worker.
 //
 // A Ballot has kBallotWords words, none of which is ever kEmpty; a `verdict`; a default value that merges as nothing;
@@ -42,7 +45,9 @@ MK_INLINE Ballot vote(Worker& worker, Ballot mine) {
     counted.merge(bit_cast<Ballot>(got));
   });
   if (worker.watchdog.gave_up()) counted.verdict = kStalled;
-  return worker.reduce(counted);
+  counted = worker.reduce(counted);
+  worker.report(counted.verdict);
+  return counted;
 }
 
 }  // namespace mk

@@ -8,6 +8,9 @@ namespace mk {
 // A vector load is not atomic, so each word is tested.
 MK_INLINE u32 largest(Words w) { return greater(greater(w[0], w[1]), greater(w[2], w[3])); }
 
+// A float as a word that cannot look empty.
+MK_INLINE u32 postable(float x) { return lesser(bit_cast<u32>(x), kEmpty - 1); }
+
 // One for each thread. After giving up once it lets every wait fall through, so the thread still reaches every
 // barrier of the pass, and the vote ends the launch.
 class Watchdog {

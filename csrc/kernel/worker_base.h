@@ -16,6 +16,9 @@ struct WorkerBase {
 
   MK_INLINE WorkerBase(const Launch& launch, int index) : launch(launch), index(index), watchdog(launch) {}
   MK_INLINE void report(u32 finding) { verdict = lesser(verdict, finding); }
+  MK_INLINE Quad& residual_in_memory(const Shape& shape, int row, int output) const {
+    return launch.workspace.residual[(row * shape.stream_width() + output) / 4];
+  }
 };
 
 // What turns a tile's raw sums, of its codes and of its outliers, into four outputs.
@@ -36,20 +39,20 @@ struct Finish {
   }
 };
 
-// A thread's part of one attention head: N pieces of eight elements. RoPE turns each even element with the odd one
-// after it; the packer orders the projections' outputs to match.
-template <int N>
-struct HeadPieces {
-  Quad even[N];
-  Quad odd[N];
-};
+// Four elements of a softmax-weighted sum over some positions. `sum` and `mass` are relative to exp(peak).
+struct Partial {
+  Quad sum{};
+  float peak = -kLargestFloat;
+  float mass = 0;
 
-// A softmax-weighted sum so far: `sum` and `mass` are relative to exp(peak).
-template <int N>
-struct Blend {
-  HeadPieces<N> sum;
-  float peak;
-  float mass;
+  // Merging into nothing, or merging nothing in, changes no bit.
+  MK_INLINE void merge(const Partial& other) {
+    const float top = greater(peak, other.peak);
+    const float keep = exponential(peak - top), weight = exponential(other.peak - top);
+    sum = madd(other.sum, all(weight), sum * keep);
+    mass = madd(other.mass, weight, mass * keep);
+    peak = top;
+  }
 };
 
 }  // namespace mk

@@ -1,7 +1,6 @@
 """What the engine needs from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -16,7 +15,20 @@ class Run(Protocol):
     def join(self) -> None: ...
 
 
-Launcher = Callable[[_core.Launch], Run]
+class Kernel(ABC):
+    """The kernel for one model. Both kinds of launch run in order with PyTorch's own work."""
+
+    # Whether it was compiled just now, and so has never been seen to work. approve() says that it has.
+    is_new = False
+
+    @abstractmethod
+    def launch(self, launch: _core.Launch) -> Run: ...
+
+    @abstractmethod
+    def chore(self, chore: _core.Chore) -> None: ...
+
+    def approve(self) -> None:
+        self.is_new = False
 
 
 class Arena(Protocol):
@@ -36,9 +48,18 @@ class Backend(ABC):
     streams_ahead: bool  # whether workers fetch weights while they wait for activations
     wakes_host: bool  # whether a launch wakes the host for each token; if not, the host polls
     timeout: float  # seconds, for any one wait in the kernel
+    prefill_dtype: torch.dtype
+    longest_by_rows: int  # more new prompt tokens than this go through prefill, and fewer through the kernel as rows
+    longest_chunk: int  # of prefill, where memory allows
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    @abstractmethod
+    def attention_splits(self, kv_heads: int) -> int: ...
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -51,4 +72,4 @@ class Backend(ABC):
         """int32 memory that both the host and a running kernel can reach."""
 
     @abstractmethod
-    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Launcher: ...
+    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Kernel: ...

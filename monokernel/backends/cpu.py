@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from monokernel import _core
-from monokernel.backends.base import Backend, Launcher
+from monokernel.backends.base import Backend, Kernel
 
 
 class HugePageArena:
@@ -27,19 +27,41 @@ class HugePageArena:
         return staged
 
 
+class CpuKernel(Kernel):
+    def __init__(self, target: str, threads: int) -> None:
+        self._target, self._threads = target, threads
+
+    def launch(self, launch: _core.Launch) -> _core.CpuRun:
+        return _core.CpuRun(launch, self._target)
+
+    def chore(self, chore: _core.Chore) -> None:
+        _core.run_cpu_chore(chore, self._target, self._threads)
+
+
 class CpuBackend(Backend):
     device = torch.device("cpu")
     layout = _core.Layout.CPU
     streams_ahead = False
     wakes_host = True
     timeout = 30.0  # a worker can be kept off its core, or wait for swap
+    longest_by_rows = 128
+    longest_chunk = 2048
 
     def __init__(self, workers: int | None = None, target: str | None = None) -> None:
         self.workers = workers or torch.get_num_threads()
         self.target = target or _core.cpu_targets()[0]
+        # Without an instruction for it, PyTorch multiplies bf16 several times slower than float32.
+        self.prefill_dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
     def describe(self) -> str:
         return f"CPU, {self.workers} threads, {self.target}"
+
+    def attention_splits(self, kv_heads: int) -> int:
+        """The same for any number of threads, so that their number changes no logit."""
+        return 8
+
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
 
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
@@ -50,5 +72,5 @@ class CpuBackend(Backend):
     def host_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int32)
 
-    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Launcher:
-        return lambda launch: _core.CpuRun(launch, self.target)
+    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> CpuKernel:
+        return CpuKernel(self.target, self.workers)

@@ -1,15 +1,14 @@
 """Writes the few lines that specialise the NVIDIA kernel for a model and a card."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
-from monokernel._core import Format, Shape, Stage
+from monokernel._core import Shape, Stage
 
-BLOCK_THREADS = 320  # kBlockThreads; the generated source checks it
-# Less starves the memory bus, and polls queue behind more.
-BYTES_IN_FLIGHT = 48 * 1024
+# The generated source checks these against the headers.
+BLOCK_THREADS, CREW_THREADS, CREW_BLOCKS = 320, 256, 3
+MOST_SPLITS = 64
 SHAPE_FIELDS = [name for name, member in vars(Shape).items() if isinstance(member, property) and member.fset]
 
 
@@ -19,17 +18,18 @@ class Card:
     architecture: str
     multiprocessors: int
     shared_bytes: int
+    l2_bytes: int
+    bulk_copies: bool
     bytes_per_cycle: int  # of memory bandwidth, for one multiprocessor
+
+    def attention_splits(self, kv_heads: int) -> int:
+        """Enough that every multiprocessor reads a long history."""
+        return min(max(self.multiprocessors // kv_heads, 1), MOST_SPLITS)
 
 
 def kernel_source(shape: Shape, plan: torch.Tensor, card: Card) -> str:
-    tuning = {
-        "shared_bytes": card.shared_bytes,
-        "residual_tiles": int(plan[:, Stage.OUTPUT.value, 1].max()),
-        "in_flight": max(2, round(BYTES_IN_FLIGHT / _typical_slot_bytes(shape))),
-        "l2_ahead": 8,
-        "bytes_per_cycle": card.bytes_per_cycle,
-    }
+    tuning = {name: getattr(card, name) for name in ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle")}
+    tuning["residual_tiles"] = int(plan[:, Stage.OUTPUT.value, 1].max())
     return f"""\
 #include "kernel/shape.h"
 #include "platform/nvidia/tuning.h"
@@ -38,14 +38,9 @@ constexpr Shape model_shape() {{ return {_initialiser({name: getattr(shape, name
 constexpr Tuning tuning() {{ return {_initialiser(tuning)}; }}
 }}
 #include "platform/nvidia/entry.h"
-static_assert(mk::kBlockThreads == {BLOCK_THREADS}, "the launcher starts this many threads");
+static_assert(mk::kBlockThreads == {BLOCK_THREADS} && mk::kCrewThreads == {CREW_THREADS} &&
+              mk::kCrewBlocks == {CREW_BLOCKS}, "the launcher starts this many threads");
 """
-
-
-def _typical_slot_bytes(shape: Shape) -> float:
-    """A slot holds up to 1,024 columns of a tile, and most tiles are as wide as the residual stream."""
-    columns = shape.stream_width / math.ceil(shape.stream_width / 1024)
-    return columns * (24 if shape.formats >> Format.PACKED.value & 1 else 32)
 
 
 def _initialiser(fields: dict[str, int]) -> str:

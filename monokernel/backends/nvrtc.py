@@ -31,6 +31,10 @@ def version() -> str:
     return ".".join(map(str, check(nvrtc.nvrtcVersion())))
 
 
+def architectures() -> list[str]:
+    return [f"sm_{number}" for number in check(nvrtc.nvrtcGetSupportedArchs())]
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monokernel"
 
@@ -61,22 +65,24 @@ def compile_source(source: str, architecture: str, extra_flags: Sequence[str] = 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(source: str, architecture: str) -> bytes:
-    """An entry starts with the hash of its cubin, so a damaged one is compiled again and never run."""
-    key = hashlib.sha256(repr((version(), FLAGS, architecture, source, headers())).encode()).hexdigest()
-    path = cache_folder() / f"{key}.kernel"
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        entry = b""
-    if entry[:32] == hashlib.sha256(entry[32:]).digest():
-        return entry[32:]
-    cubin, _ = compile_source(source, architecture)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(hashlib.sha256(cubin).digest() + cubin)
-        Path(draft.name).replace(path)
-    except OSError as error:
-        logger.warning("The kernel will be compiled again next time, because it could not be cached: %s", error)
-    return cubin
+class Cubin:
+    """Compiled code, from the cache if it is there. A cache entry starts with its hash, so a damaged one is not run."""
+
+    def __init__(self, source: str, architecture: str) -> None:
+        key = hashlib.sha256(repr((version(), FLAGS, architecture, source, headers())).encode()).hexdigest()
+        self._path = cache_folder() / f"{key}.kernel"
+        try:
+            entry = self._path.read_bytes()
+        except OSError:
+            entry = b""
+        self.cached = entry[:32] == hashlib.sha256(entry[32:]).digest()
+        self.code = entry[32:] if self.cached else compile_source(source, architecture)[0]
+
+    def save(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as draft:
+                draft.write(hashlib.sha256(self.code).digest() + self.code)
+            Path(draft.name).replace(self._path)
+        except OSError as error:
+            logger.warning("The kernel will be compiled again next time, because it could not be cached: %s", error)

@@ -30,12 +30,12 @@ class Reference:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, stored: PreTrainedModel, bf16: PreTrainedModel, ids: list[int]) -> "Reference":
-        """`stored` has the checkpoint's own type."""
+    def of(cls, stored: PreTrainedModel, bf16: PreTrainedModel, ids: list[int], last: int = 0) -> "Reference":
+        """`stored` has the checkpoint's own type. The logits are those of the `last` positions, or of all."""
         batch = torch.tensor([ids], device=stored.device)
         with _in_float32(stored):
-            exact = stored(batch, use_cache=False).logits[0]
-        return cls(exact, relative_error(bf16(batch, use_cache=False).logits[0], exact))
+            exact = stored(batch, use_cache=False, logits_to_keep=last).logits[0]
+        return cls(exact, relative_error(bf16(batch, use_cache=False, logits_to_keep=last).logits[0], exact))
 
     def ratio(self, logits: torch.Tensor) -> float:
         return relative_error(logits, self.exact) / self.bf16_error

@@ -1,10 +1,11 @@
 # The same stage tests run on the CPU platform, under sanitizers, and on the NVIDIA platform in the emulator.
-set(cases embedding qkv attention output gate_up down head weights rows sampler noise stall)
+set(cases embedding qkv attention output gate_up down head weights rows sampler fp8 noise stall)
 
 function(add_stage_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OPTIONS;CASES")
   add_executable(${name} stages.cpp ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE packer)
+  target_include_directories(${name} BEFORE PRIVATE emulator)
   target_compile_options(${name} PRIVATE -O1 ${arg_OPTIONS})
   target_link_options(${name} PRIVATE ${arg_OPTIONS})
   foreach(case IN LISTS arg_CASES)
@@ -15,5 +16,5 @@ endfunction()
 
 add_stage_tests(cpu CASES ${cases} OPTIONS -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_stage_tests(cpu_races CASES rows sampler stall OPTIONS -fsanitize=thread)
-add_stage_tests(nvidia CASES ${cases} SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA)
-target_include_directories(nvidia BEFORE PRIVATE emulator)
+add_stage_tests(nvidia CASES ${cases} SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=90)
+add_stage_tests(ampere CASES down head weights stall SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=80)

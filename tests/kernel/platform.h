@@ -17,12 +17,14 @@ constexpr Shape model_shape() {
           .kv_heads = 2,
           .head_dim = 24,
           .vocabulary = 333,
-          .window = 40,
+          .window = 300,
+          .splits = 2,
           .norm_epsilon = 1e-5f,
           .query_scale = 0.2f,
           .qk_norm = true,
           .biased = true,
           .float16_embedding = false,
+          .fp8_cache = false,
           .formats = 7};
 }
 constexpr int kTestWorkers = 3;
@@ -36,12 +38,20 @@ constexpr int kTestWorkers = 3;
 
 namespace mk {
 constexpr Tuning tuning() {
-  return {.shared_bytes = 227 * 1024, .residual_tiles = 3, .in_flight = 2, .l2_ahead = 8, .bytes_per_cycle = 13};
+  return {.shared_bytes = (MK_TEST_NVIDIA >= 90 ? 227 : 99) * 1024,
+          .l2_bytes = 1 << 20,
+          .bulk_copies = MK_TEST_NVIDIA >= 90,
+          .bytes_per_cycle = 13,
+          .residual_tiles = 3};
 }
 constexpr host::PairPosition kPairPosition = nvidia::pair_position;
 }  // namespace mk
 
 #include "platform/nvidia/entry.h"
+
+inline size_t cache_index(bool value, int position, int element) {
+  return mk::piece_offset(mk::model_shape(), value, position, element / 8) / 2 + element % 8;
+}
 
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   static mk::u64 seed = 0;
@@ -58,7 +68,7 @@ inline void run_workers(const mk::Launch& launch, const std::function<void(mk::W
 
 #include "host/threads.h"
 #include "platform/cpu/layout.h"
-#include "platform/cpu/worker.h"
+#include "platform/cpu/reader.h"
 
 #include "kernel/step.h"
 
@@ -66,9 +76,13 @@ namespace mk {
 constexpr host::PairPosition kPairPosition = cpu::pair_position;
 }
 
+inline size_t cache_index(bool value, int position, int element) {
+  return 2 * mk::cpu::entry_position(mk::model_shape().cache_width(), value, position, element / 2) + element % 2;
+}
+
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   mk::host::in_parallel(launch.workers, [&](int index) {
-    std::vector<mk::Quad> scratch(mk::cpu::scratch_quads(launch.shape));
+    std::vector<float> scratch(mk::cpu::scratch_floats(launch.shape));
     mk::Worker worker(launch, index, scratch.data());
     body(worker);
   });

@@ -68,11 +68,12 @@ inline Vector attention(Rig& rig, int row, int layer) {
   Vector result;
   for (int index = 0; index < kShape.heads; ++index) {
     const int kv_head = index / (kShape.heads / kShape.kv_heads);
-    const Vector query = normed_and_turned(rig, head(rig, row, layer, index), layer, position, false);
+    Vector query = normed_and_turned(rig, head(rig, row, layer, index), layer, position, false);
+    for (double& element : query) element = low_bf16(to_bf16(float(element * kShape.query_scale), 0));
     Vector sum(query.size());
     double mass = 0;
     for (int past = begin; past <= position; ++past) {
-      const double weight = std::exp(dot(query, rig.cached(layer, kv_head, past, false)) * kShape.query_scale);
+      const double weight = std::exp(dot(query, rig.cached(layer, kv_head, past, false)));
       const Vector value = rig.cached(layer, kv_head, past, true);
       for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * value[i];
       mass += weight;
@@ -82,12 +83,23 @@ inline Vector attention(Rig& rig, int row, int layer) {
   return result;
 }
 
+inline Vector log_softmax(const float* logits, int count) {
+  double mass = 0;
+  for (int token = 0; token < count; ++token) mass += std::exp(double(logits[token]));
+  Vector result;
+  for (int token = 0; token < count; ++token) result.push_back(logits[token] - std::log(mass));
+  return result;
+}
+
 // transformers' filters, by sorting, and then the kernel's own noise.
-inline int sample(const float* logits, const u8* seen, const Sampling& sampling, int position) {
+inline int sample(const float* logits, const Sampling& sampling, int position) {
   std::vector<std::pair<float, int>> ranked;
   for (int token = 0; token < sampling.choosable; ++token) {
     float score = logits[token];
-    if (seen[token]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+    if (sampling.biases) score += sampling.biases[token];
+    const u32 occurrences = sampling.occurrences[token], count = occurrences & ~kInPrompt;
+    if (occurrences) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+    if (count) score -= madd(float(count), sampling.frequency_penalty, sampling.presence_penalty);
     ranked.emplace_back(sampling.temperature ? score / sampling.temperature : score, token);
   }
   std::sort(ranked.rbegin(), ranked.rend());

@@ -11,7 +11,7 @@ namespace mk {
 
 using Vector = std::vector<double>;
 constexpr Shape kShape = model_shape();
-constexpr int kTestPages = 2;
+constexpr int kTestPages = 4;
 
 struct TestMatrix {
   int columns = 0;
@@ -47,10 +47,11 @@ class Rig {
   std::vector<float> head_gains = random_floats(kShape.layers * 2 * kShape.head_width(), 1.5, 0.3);
   std::vector<u32> windowed = {0, 1};
   std::vector<float> turns = random_floats(kTestPages * kPagePositions * kShape.head_width(), 0, 0.7);
-  std::vector<u16> cache = random_bf16(2 * kTestPages * kShape.page_words(), 1);
-  std::vector<u8> seen = std::vector<u8>(kShape.outputs(kHead));
+  std::vector<u16> cache = random_bf16(kTestPages * kShape.page_bytes() / 2, 1);
+  std::vector<u32> occurrences = std::vector<u32>(kShape.outputs(kHead));
   std::vector<float> logits;
   std::vector<u32> reply;
+  std::vector<u32> partials = std::vector<u32>(partial_at(kShape, kShape.layers, 0, 0), kEmpty);
   u32 alarm[2];
   Launch launch{};
 
@@ -67,11 +68,12 @@ class Rig {
       }
     }
     for (int page = 0; page < kTestPages; ++page)
-      pages_[page] = reinterpret_cast<u32*>(cache.data()) + page * kShape.page_words();
+      pages_[page] = reinterpret_cast<u8*>(cache.data()) + page * kShape.page_bytes();
     launch.shape = kShape;
     launch.weights = {table.data(), plan.data(), embedding.data(), gains.data(), head_gains.data(), windowed.data()};
-    launch.sequence = {pages_, turns.data(), seen.data()};
-    launch.sampling = {.top_p = 1, .log_min_p = -INFINITY, .repetition_penalty = 1, .choosable = kShape.vocabulary};
+    launch.sequence = {pages_, turns.data()};
+    launch.sampling = {
+        .top_p = 1, .log_min_p = -INFINITY, .repetition_penalty = 1, .choosable = kShape.vocabulary, .logprobs = -1};
     launch.workers = kTestWorkers;
     launch.timeout_us = 60'000'000;
   }
@@ -81,18 +83,18 @@ class Rig {
     prompt_ = std::move(prompt);
     mailboxes_.assign(Mailboxes(kShape).total_words(), kEmpty);
     ballots_.assign(kBallotBoxes * kTestWorkers * kBallotWords, kEmpty);
-    reply.assign(max_tokens + 1, kEmpty);
+    reply.assign(max_tokens * launch.sampling.reply_words() + 1, kEmpty);
     logits.assign(prompt_.size() * kShape.outputs(kHead), NAN);
     alarm[0] = alarm[1] = kEmpty;
-    launch.workspace = {mailboxes_.data(), ballots_.data(), &alarm[0], &alarm[1], scores_.data()};
+    launch.workspace = {mailboxes_.data(), partials.data(), ballots_.data(), &alarm[0],
+                        &alarm[1],         scores_.data(),  residual_.data()};
     launch.request = {.prompt = prompt_.data(),
-                      .prompt_length = int(prompt_.size()),
                       .start = start,
                       .max_tokens = max_tokens,
-                      .max_rows = max_rows,
                       .logits = max_tokens ? nullptr : logits.data(),
                       .cancel = &cancel_,
                       .reply = reply.data()};
+    launch.request.divide_prompt(prompt_.size(), max_rows);
   }
 
   void run() {
@@ -119,10 +121,12 @@ class Rig {
   }
 
   Vector cached(int layer, int kv_head, int position, bool value) const {
-    const int entry = (layer * kShape.kv_heads + kv_head) * kPagePositions + position % kPagePositions;
-    const u16* at = &cache[2 * (position / kPagePositions * kShape.page_words() + entry * kShape.entry_words())];
+    const int page_blocks = kPagePositions / kBlockPositions;
+    const int block = (layer * kShape.kv_heads + kv_head) * page_blocks + position % kPagePositions / kBlockPositions;
+    const u16* at = &cache[(position / kPagePositions * kShape.page_bytes() + block * kShape.block_bytes()) / 2];
     Vector values;
-    for (int i = 0; i < kShape.head_width(); ++i) values.push_back(low_bf16(at[value * kShape.head_width() + i]));
+    for (int i = 0; i < kShape.head_width(); ++i)
+      values.push_back(low_bf16(at[cache_index(value, position % kBlockPositions, i)]));
     return values;
   }
 
@@ -154,8 +158,9 @@ class Rig {
   std::vector<int> prompt_;
   std::vector<u32> mailboxes_;
   std::vector<u32> ballots_;
-  std::vector<float> scores_ = std::vector<float>(kShape.outputs(kHead));
-  u32* pages_[kTestPages];
+  std::vector<float> scores_ = std::vector<float>(2 * kShape.outputs(kHead));
+  std::vector<Quad> residual_ = std::vector<Quad>(kMaxRows * kShape.stream_width() / 4);
+  u8* pages_[kTestPages];
   u32 cancel_ = kEmpty;
 };
 

@@ -32,13 +32,16 @@ std::vector<int> random_tokens(Rig& rig, int count) {
   return tokens;
 }
 
-// One pass each: with no history, across the window's edge, across a page's edge, and in the second page.
+// One pass each: with no history, within a page, across a page's edge, across the window's edge, and with more pages
+// than accumulators.
 void for_each_row(const std::function<void(Rig&, int row, int layer)>& check) {
   Rig rig;
-  for (auto [start, rows] : {std::pair{0, 3}, {36, 8}, {kPagePositions - 2, 5}, {kPagePositions + 70, 1}}) {
+  for (auto [start, rows] :
+       {std::pair{0, 3}, {140, 1}, {kPagePositions - 2, 5}, {296, 8}, {3 * kPagePositions - 3, 7}}) {
     rig.prepare(random_tokens(rig, rows), start);
     rig.run();
     expect(rig.reply[0] == (kReplyEnd | kFine), "the launch failed");
+    expect(std::ranges::count(rig.partials, kEmpty) == std::ssize(rig.partials), "a partial sum was not emptied");
     for (int row = 0; row < rows; ++row)
       for (int layer = 0; layer < kShape.layers; ++layer) check(rig, row, layer);
   }
@@ -62,7 +65,8 @@ void check_attention(Rig& rig, int row, int layer) {
                  reference::normed_and_turned(rig, key, layer, position, true), kBf16Rounding);
     expect(rig.cached(layer, kv_head, position, true) == value, "the cache holds another value");
   }
-  expect_close(rig.input(row, layer, kOutput), reference::attention(rig, row, layer), kBf16Rounding);
+  // The matrix units take the softmax's weights in bf16 too.
+  expect_close(rig.input(row, layer, kOutput), reference::attention(rig, row, layer), kBf16Rounding, 4 * kBf16Rounding);
 }
 
 void check_head(Rig& rig, int row, int) {
@@ -115,15 +119,27 @@ void test_weights() {
   }
 }
 
+// The window's start crosses a page's edge on the way.
 void test_rows() {
   Rig rig;
   const std::vector<int> prompt = random_tokens(rig, 13);
   std::vector<float> first;
   for (int max_rows : {1, 2, 3, 5, 8}) {
-    rig.prepare(prompt, kPagePositions - 7, 0, max_rows);
+    rig.prepare(prompt, 2 * kPagePositions + 37, 0, max_rows);
     rig.run();
     if (first.empty()) first = rig.logits;
     expect(first == rig.logits, "the logits depend on the rows in a pass");
+  }
+}
+
+void check_logprobs(const u32* words, const float* logits, const Sampling& sampling) {
+  const Vector wanted = reference::log_softmax(logits, sampling.choosable);
+  std::vector<u32> order(wanted.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](u32 a, u32 b) { return wanted[a] > wanted[b]; });
+  for (int i = 0; i <= sampling.logprobs; ++i) {
+    expect(i == 0 || words[2 * i] == order[i - 1], "another token is among the likeliest");
+    expect_close({bit_cast<float>(words[2 * i + 1])}, {wanted[words[2 * i]]}, kFloatRounding);
   }
 }
 
@@ -138,35 +154,60 @@ void test_sampler() {
   }
   rig.table.back() = head.pack();
   const float off = -INFINITY;
+  const std::vector<float> biases = rig.random_floats(kShape.outputs(kHead), 0, 2);
+  u32* const counts = rig.occurrences.data();
+  // seed, temperature, top-k, top-p, log min-p, the three penalties, choosable, logprobs
   const Sampling cases[] = {
-      {1, 0, 0, 1, off, 1, 333},        {2, 0, 0, 1, off, 1.7, 200},    {3, 1, 0, 1, off, 1, 333},
-      {4, 2, 1, 1, off, 1, 333},        {5, 3, 5, 1, off, 1, 330},      {6, 1, 0, 0.3, off, 1, 333},
-      {7, 1.5, 0, 1, -0.7, 1, 333},     {8, 2, 20, 0.6, off, 1.3, 333}, {9, 50, 7, 0.9, -2, 0.6, 333},
-      {10, 0.7, 300, 0.95, -4, 1, 333},
+      {1, 0, 0, 1, off, 1, 0, 0, 333, -1, counts},
+      {2, 0, 0, 1, off, 1.7, 0, 0, 200, 3, counts},
+      {3, 1, 0, 1, off, 1, 0, 0, 333, 0, counts, biases.data()},
+      {4, 2, 1, 1, off, 1, -2, 0.7, 333, -1, counts},
+      {5, 3, 5, 1, off, 1, 1, -2, 330, -1, counts},
+      {6, 1, 0, 0.3, off, 1, 0, 0, 333, -1, counts},
+      {7, 1.5, 0, 1, -0.7, 1, 0, 0, 333, -1, counts},
+      {8, 2, 20, 0.6, off, 1.3, 0.5, 0.5, 333, 2, counts, biases.data()},
+      {9, 50, 7, 0.9, -2, 0.6, 0, 0, 333, -1, counts},
+      {10, 0.05, 300, 0.95, -4, 1, 0, 0, 333, -1, counts},
   };
   for (const Sampling& sampling : cases) {
     std::vector<int> tokens = random_tokens(rig, 2);
-    const auto mark = [&](size_t count) {
-      std::fill(rig.seen.begin(), rig.seen.end(), 0);
-      for (size_t i = 0; i < count; ++i) rig.seen[tokens[i]] = 1;
+    const auto count_up_to = [&](int position) {
+      std::ranges::fill(rig.occurrences, 0);
+      for (int i = 0; i <= position; ++i) counts[tokens[i]] = i < 2 ? kInPrompt : counts[tokens[i]] + 1;
     };
     rig.launch.sampling = sampling;
-    mark(2);
+    count_up_to(1);
     rig.prepare(tokens, 0, kSteps);
     rig.run();
-    expect(rig.reply[kSteps] == (kReplyEnd | kFine), "the launch failed");
-    tokens.insert(tokens.end(), rig.reply.begin(), rig.reply.begin() + kSteps);
+    const std::vector<u32> reply = rig.reply;
+    expect(reply.back() == (kReplyEnd | kFine), "the launch failed");
+    for (int step = 0; step < kSteps; ++step) tokens.push_back(reply[step * sampling.reply_words()]);
 
     rig.launch.sampling = cases[0];
     rig.prepare(tokens, 0);
     rig.run();
     for (int position = 1; position <= kSteps; ++position) {
-      mark(position + 1);
+      count_up_to(position);
       const float* logits = &rig.logits[position * kShape.outputs(kHead)];
-      expect(tokens[position + 1] == reference::sample(logits, rig.seen.data(), sampling, position),
+      expect(tokens[position + 1] == reference::sample(logits, sampling, position),
              "another token was sampled with seed " + std::to_string(sampling.seed));
+      if (sampling.logprobs >= 0) check_logprobs(&reply[(position - 1) * sampling.reply_words()], logits, sampling);
     }
   }
+}
+
+void test_fp8() {
+  const auto value = [](u32 code) { return code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10); };
+  for (u32 code = 0; code < 127; ++code) {
+    expect(low_bf16(e4m3_to_bf16(code)) == value(code) && high_bf16(e4m3_to_bf16(code << 8 | 0x8000)) == -value(code),
+           "decoding");
+    expect(to_e4m3(value(code)) == code && to_e4m3(-value(code)) == (code | 0x80), "encoding");
+    const float halfway = (value(code) + value(code + 1)) / 2;
+    expect(to_e4m3(std::nextafter(halfway, 0.f)) == code, "rounding down");
+    expect(to_e4m3(halfway) == code + code % 2, "a tie");
+    expect(to_e4m3(std::nextafter(halfway, INFINITY)) == std::min(code + 1, 126u), "rounding up");
+  }
+  expect(to_e4m3(1e30f) == 126, "saturation");
 }
 
 void test_noise() {
@@ -223,6 +264,7 @@ const std::map<std::string, std::function<void()>> kTests = {
     {"weights", test_weights},
     {"rows", test_rows},
     {"sampler", test_sampler},
+    {"fp8", test_fp8},
     {"noise", test_noise},
     {"stall", test_stall},
 };

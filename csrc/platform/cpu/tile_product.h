@@ -1,42 +1,15 @@
-// One tile times 1 to 8 rows, in the compiler's vector types at the width of the target.
+// One tile times 1 to 8 rows.
 //
 // An output has two running sums, one for each half of a unit, and each takes its columns in ascending order. That
 // holds for any number of rows and any vector width.
 #pragma once
 
-#ifdef __FMA__
-#include <immintrin.h>
-#endif
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 #include <utility>
 
-#include "kernel/format.h"
-#include "platform/cpu/verbs.h"
+#include "platform/cpu/vectors.h"
 
 namespace mk {
 inline namespace MK_TARGET {
-
-constexpr int kVectorBytes = MK_VECTOR_BYTES;
-constexpr int kVectorOutputs = kVectorBytes / 4;
-constexpr int kTileVectors = kTileOutputs / kVectorOutputs;
-using Floats = float __attribute__((vector_size(kVectorBytes)));
-using Bits = u32 __attribute__((vector_size(kVectorBytes)));
-using Bytes = u8 __attribute__((vector_size(kVectorBytes)));
-
-MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {
-#if defined(__AVX512F__) && MK_VECTOR_BYTES == 64
-  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
-#elif defined(__FMA__) && MK_VECTOR_BYTES == 32
-  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
-#elif defined(__aarch64__) && MK_VECTOR_BYTES == 16
-  return vfmaq_n_f32(c, a, b);
-#else
-  return a * b + c;
-#endif
-}
 
 // Interleaves the first or second eight bytes of each 16-byte block: one instruction on every target.
 template <int kSide, int... kIndex>
@@ -46,7 +19,6 @@ MK_INLINE Bits interleave(Bytes low, Bytes high, std::integer_sequence<int, kInd
 }
 
 constexpr int kHalfColumns = kUnitColumns / 2;
-constexpr int kLineBytes = 64;
 constexpr int kPrefetchBytes = 3072;
 
 // Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs.
@@ -76,8 +48,8 @@ template <Format kFormat, int kRows>
 __attribute__((noinline)) void multiply_tile(const u8* tile, int units, const float* x, float* sums) {
   // Enough independent sums in flight to hide the latency of an add, and few enough to stay in registers.
   constexpr int kHalves = kRows <= 4 ? 2 : 1;
-  constexpr int kVectors = kRows <= 2 ? lesser(kTileVectors, 2) : 1;
-  constexpr int kSteps = kHalfColumns / 4, kSweeps = 2 / kHalves * kTileVectors / kVectors;
+  constexpr int kVectors = kRows <= 2 ? lesser(kLineVectors, 2) : 1;
+  constexpr int kSteps = kHalfColumns / 4, kSweeps = 2 / kHalves * kLineVectors / kVectors;
   constexpr int kStepLines = unit_bytes(kFormat) / kLineBytes / kSteps;
 
   Floats running[kSweeps][kHalves][kVectors][kRows] = {};
@@ -111,14 +83,13 @@ __attribute__((noinline)) void multiply_tile(const u8* tile, int units, const fl
     }
   }
   MK_UNROLL
-  for (int vector = 0; vector < kTileVectors; ++vector) {
+  for (int vector = 0; vector < kLineVectors; ++vector) {
     MK_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const auto half = [&](int h) {
         return running[vector / kVectors * (2 / kHalves) + h / kHalves][h % kHalves][vector % kVectors][row];
       };
-      const Floats sum = half(0) + half(1);
-      __builtin_memcpy(sums + row * kTileOutputs + vector * kVectorOutputs, &sum, sizeof sum);
+      store_floats(sums + row * kTileOutputs + vector * kVectorLanes, half(0) + half(1));
     }
   }
 }

@@ -8,9 +8,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <initializer_list>
+
 #include "kernel/base.h"
 
 namespace mk {
+
+MK_INLINE int opaque(int value) { return value; }
 
 MK_INLINE float madd(float a, float b, float c) {
 #if defined(__FMA__) || defined(__aarch64__)
@@ -20,7 +24,19 @@ MK_INLINE float madd(float a, float b, float c) {
 #endif
 }
 MK_INLINE float quotient(float a, float b) { return a / b; }
-MK_INLINE float exponential(float x) { return expf(x); }
+
+// Within 2 units in the last place, in a form that compilers vectorise: 2^n times a series in the remainder. It is
+// exactly 1 at 0, and exactly 0 below the normal range.
+MK_INLINE float exponential(float x) {
+  constexpr float kRounder = 0x1.8p23f;
+  const float shifted = madd(greater(lesser(x, 88.f), -88.f), 1.442695041f, kRounder), n = shifted - kRounder;
+  const float r = madd(n, -1.428606765e-6f, madd(n, -0.693145751953125f, x));
+  float series = 1 / 5040.f;
+  for (float term : {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f}) series = madd(series, r, term);
+  const float result = series * bit_cast<float>((bit_cast<u32>(shifted) + 127) << 23);
+  return x < -87.f ? 0.f : x > 88.f ? INFINITY : result;
+}
+
 MK_INLINE float logarithm(float x) { return logf(x); }
 MK_INLINE float logarithm_1p(float x) { return log1pf(x); }
 MK_INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
@@ -44,6 +60,16 @@ MK_INLINE Float widen_float16(Bits bits) {
 MK_INLINE float low_float16(u32 pair) { return widen_float16<float>(pair << 16); }
 MK_INLINE float high_float16(u32 pair) { return widen_float16<float>(pair); }
 
+// Two e4m3 codes, from the low half of a word.
+MK_INLINE u32 e4m3_to_bf16(u32 codes) {
+  const auto one = [](u32 code) {
+    const u32 size = code & 0x7f;
+    const u32 bits = size < 8 ? bit_cast<u32>(float(int(size)) * 0x1p-9f) >> 16 : (size << 4) + (120 << 7);
+    return bits | (code & 0x80) << 8;
+  };
+  return one(codes) | one(codes >> 8) << 16;
+}
+
 template <class T>
 MK_INLINE T load_as(const void* from) {
   T value;
@@ -54,7 +80,7 @@ MK_INLINE T load_as(const void* from) {
 // Memory that no launch changes.
 MK_INLINE u32 load_constant(const void* from) { return load_as<u32>(from); }
 MK_INLINE Words load_constant4(const void* from) { return load_as<Words>(from); }
-MK_INLINE u32* load_pointer(u32* const* from) { return *from; }
+MK_INLINE u8* load_pointer(u8* const* from) { return *from; }
 
 // Memory whose writes a vote or a worker's barrier has ordered.
 MK_INLINE u32 load_written(const void* from) { return load_as<u32>(from); }

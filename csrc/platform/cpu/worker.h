@@ -1,9 +1,7 @@
 // A worker on the CPU: one thread, reading its tiles straight from memory.
-//
-// This is compiled once for each instruction set, and MK_TARGET keeps the copies' symbols apart.
 #pragma once
 
-#include "platform/cpu/verbs.h"
+#include "platform/cpu/pieces.h"
 
 #include "kernel/worker_base.h"
 #include "platform/cpu/scratch.h"
@@ -12,43 +10,14 @@
 namespace mk {
 inline namespace MK_TARGET {
 
-// The one thread holds a whole attention head.
-class Team {
- public:
-  static constexpr int kCount = 1;
-  static constexpr int kDepth = 4;
-  static constexpr int kMaxPieces = kMaxHeadDim / 8;
-
-  struct Fetched {
-    const u32* words;
-    MK_INLINE Words operator[](int piece) const { return load_written4(words + 4 * piece); }
-  };
-
-  MK_INLINE explicit Team(int pieces) : pieces_(pieces) {}
-  MK_INLINE int index() const { return 0; }
-  MK_INLINE int pieces() const { return pieces_; }
-  MK_INLINE int piece(int i) const { return i; }
-  MK_INLINE float sum(float part) const { return part; }
-
-  MK_INLINE Fetched fetch(const u32* base, int offset, bool live) const {
-    if (!live) return {nullptr};
-    for (int i = 0; i < pieces_; i += 4) __builtin_prefetch(base + offset + 4 * i);
-    return {base + offset};
-  }
-
- private:
-  int pieces_;
-};
-
 class Worker : public WorkerBase {
  public:
-  MK_INLINE Worker(const Launch& launch, int index, Quad* scratch) : WorkerBase(launch, index), scratch_(scratch) {}
+  MK_INLINE Worker(const Launch& launch, int index, float* scratch) : WorkerBase(launch, index), scratch_(scratch) {}
 
   MK_INLINE const Shape& shape() const { return launch.shape; }
   MK_INLINE Span span(Stage stage) const { return launch.weights.plan[index * (kHead + 1) + stage]; }
-  MK_INLINE Quad& residual(int row, int output) { return scratch_[(row * shape().stream_width() + output) / 4]; }
-  MK_INLINE float* inputs() { return scratch_[cpu::residual_quads(shape())].at; }
-  MK_INLINE Team team() const { return Team(shape().head_width() / 8); }
+  MK_INLINE Quad& residual(int row, int output) { return residual_in_memory(shape(), row, output); }
+  MK_INLINE float* inputs() { return scratch_; }
 
   MK_INLINE void enter(int place) { watchdog.enter(place); }
   MK_INLINE bool first_thread() const { return true; }
@@ -59,15 +28,14 @@ class Worker : public WorkerBase {
     for (int i = 0; i < count; ++i) body(i);
   }
 
+  template <class Body>
+  MK_INLINE void each_team(int count, Body body) {
+    for (int i = 0; i < count; ++i) body(Team(shape()), i);
+  }
+
   template <class T>
   MK_INLINE T reduce(const T& mine) {
     return mine;
-  }
-
-  template <class Publish>
-  MK_INLINE void merge(const Blend<Team::kMaxPieces>& blend, Publish publish) {
-    for (int pair = 0; pair < shape().head_width() / 2; ++pair)
-      publish(pair, blend.sum.even[pair / 4][pair % 4], blend.sum.odd[pair / 4][pair % 4], blend.mass);
   }
 
   template <class Sink, class Value>
@@ -87,7 +55,7 @@ class Worker : public WorkerBase {
   }
 
  private:
-  Quad* scratch_;
+  float* scratch_;
 };
 
 MK_INLINE int input_index(int rows, int row, int column) {

@@ -1,8 +1,11 @@
 // The kernel on NVIDIA: one block for each multiprocessor, launched cooperatively.
 #pragma once
 
+#include "platform/nvidia/crew.h"
 #include "platform/nvidia/project.h"
+#include "platform/nvidia/reader.h"
 
+#include "kernel/prefill.h"
 #include "kernel/step.h"
 
 namespace mk {
@@ -20,13 +23,13 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
     barrier_init(&s.outliers_ready, 1);
   }
   if (thread < kSlots) {
-    barrier_init(&s.full[thread], 1);
+    barrier_init(&s.full[thread], tuning().bulk_copies ? 1 : kLanes);
     barrier_init(&s.empty[thread], kWarps);
-    fence_copies();
+    if constexpr (tuning().bulk_copies) fence_copies();
   }
   sync_block();
 
-  if (thread == kThreads) stream_weights(launch);
+  if (u32(thread - kThreads) < (tuning().bulk_copies ? 1 : kLanes)) stream_weights(launch, thread - kThreads);
   if (kHasOutliers && thread >= kThreads + kLanes) multiply_outliers(launch, thread % kLanes);
   if (thread >= kThreads) return;
   Worker worker(launch);
@@ -37,6 +40,10 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
 
 }  // namespace mk
 
-MK_KERNEL(mk::kBlockThreads) monokernel(const MK_KERNEL_ARGUMENT mk::Launch launch) {
+MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launch launch) {
   mk::run_block(launch, mk::run_request);
+}
+
+MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks) monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore chore) {
+  mk::run_chore(mk::Crew(), chore);
 }

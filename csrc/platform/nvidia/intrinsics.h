@@ -3,7 +3,7 @@
 
 #include "kernel/base.h"
 
-#define MK_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define MK_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define MK_KERNEL_ARGUMENT __grid_constant__
 #define MK_KEEP_LOOP _Pragma("unroll 1")
 
@@ -18,7 +18,19 @@ MK_INLINE int thread_index() {
   __builtin_assume(index >= 0 && index < 1024);
   return index;
 }
+// The compiler must take this value as it is. It can then neither fold later offsets into its computation, nor keep
+// what follows from it in registers across stages.
+MK_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+template <class T>
+MK_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
 MK_INLINE int block_index() { return blockIdx.x; }
+MK_INLINE int block_count() { return gridDim.x; }
 MK_INLINE void* shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
@@ -30,6 +42,8 @@ MK_INLINE void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 MK_INLINE u32 shuffle_xor(u32 value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+MK_INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+MK_INLINE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 
 // Arithmetic.
 
@@ -41,7 +55,12 @@ MK_INLINE float exponential(float x) {
 }
 MK_INLINE float logarithm(float x) { return logf(x); }
 MK_INLINE float logarithm_1p(float x) { return log1pf(x); }
-MK_INLINE float inverse_root(float x) { return rsqrtf(x); }
+MK_INLINE float inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+MK_INLINE float greater(float a, float b) { return fmaxf(a, b); }
+MK_INLINE float lesser(float a, float b) { return fminf(a, b); }
 
 // Every NaN becomes 0x7fff.
 MK_INLINE u32 to_bf16(float low, float high) {
@@ -55,6 +74,14 @@ MK_INLINE float low_float16(u32 pair) {
   return x;
 }
 MK_INLINE float high_float16(u32 pair) { return low_float16(pair >> 16); }
+
+// Two e4m3 codes, from the low half of a word. Their bits are those of bf16 values 2^120 times too small.
+MK_INLINE u32 e4m3_to_bf16(u32 codes) {
+  const u32 spread = __byte_perm(codes, 0, 0x1404);
+  u32 pair = (spread & 0x80008000u) | (spread >> 4 & 0x07f007f0u);
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80u), "r"(0x80008000u));  // sm_80 has no mul.bf16x2
+  return pair;
+}
 
 MK_INLINE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
 MK_INLINE u32 rotate_left(u32 x, int bits) { return __funnelshift_l(x, x, bits); }
@@ -86,10 +113,45 @@ MK_LOAD(load_written, "ld.global.cg")   // memory whose writes a vote or a worke
 MK_LOAD(peek, "ld.relaxed.gpu.global")  // mailboxes
 #undef MK_LOAD
 
-MK_INLINE u32* load_pointer(u32* const* from) {
-  u32* pointer;
-  asm("ld.global.nc.u64 %0, [%1];" : "=l"(pointer) : "l"(from));
+// What L2 gives up first. Weights are read once a pass, so they must not push mailboxes and KV entries out.
+MK_INLINE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+MK_INLINE u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// The KV cache: like load_written(), with a policy.
+MK_INLINE Words load_history4(const void* from, u64 policy) {
+  Words w;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(from), "l"(policy)
+               : "memory");
+  return w;
+}
+MK_INLINE Words load_history2(const void* from, u64 policy) {
+  Words w{};
+  asm volatile("ld.global.cg.L2::cache_hint.v2.u32 {%0,%1}, [%2], %3;"
+               : "=r"(w[0]), "=r"(w[1])
+               : "l"(from), "l"(policy)
+               : "memory");
+  return w;
+}
+
+MK_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+MK_INLINE u8* load_pointer(u8* const* from) {
+  u8* pointer;
+  asm volatile("ld.global.nc.u64 %0, [%1];" : "=l"(pointer) : "l"(from));
   return pointer;
+}
+MK_INLINE void store2(void* to, u32 first, u32 second) {
+  asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(first), "r"(second) : "memory");
 }
 MK_INLINE void store4(void* to, Words w) {
   asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
@@ -123,7 +185,7 @@ MK_INLINE u32 cycles() { return u32(clock()); }
 constexpr u32 kSpinsPerCheck = 1024;
 MK_INLINE void relax(u32) {}
 
-// The ring: mbarriers and bulk copies into shared memory.
+// The ring: mbarriers, and copies into shared memory.
 
 MK_INLINE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
@@ -136,30 +198,56 @@ MK_INLINE void barrier_arrive(u64* barrier) {
 // Whether the phase of this parity is complete.
 MK_INLINE bool barrier_passed(u64* barrier, u32 parity) {
   u32 passed;
+#if __CUDA_ARCH__ >= 900
   asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                : "=r"(passed)
                : "r"(shared_address(barrier)), "r"(parity)
                : "memory");
+#else
+  // Before sm_90, ptxas gives each test of a parity that is not a constant a register of its own, for good.
+#define MK_TEST(constant)                                                                     \
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], " #constant \
+               "; selp.u32 %0, 1, 0, p;}"                                                     \
+               : "=r"(passed)                                                                 \
+               : "r"(shared_address(barrier))                                                 \
+               : "memory")
+  if (parity)
+    MK_TEST(1);
+  else
+    MK_TEST(0);
+#undef MK_TEST
+#endif
   return passed;
 }
 
 MK_INLINE Words load_copied(const Words* shared) { return bit_cast<Words>(*reinterpret_cast<const uint4*>(shared)); }
+MK_INLINE void copy_async(Words* shared, const Words* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(from) : "memory");
+}
+// Arrives on the barrier when this thread's copy_async() calls so far have landed.
+MK_INLINE void arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// The rest needs sm_90.
+
 // Orders this thread's accesses to shared memory before later bulk copies into it.
 MK_INLINE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Weights are read once a pass, so they must not push mailboxes and KV entries out of L2.
-MK_INLINE u64 evict_first_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
+// On sm_120 a copy to a cluster's shared memory becomes a function call.
+#if __CUDA_ARCH__ >= 1200
+#define MK_OWN_SHARED "shared::cta"
+#else
+#define MK_OWN_SHARED "shared::cluster"
+#endif
+
 // Arrives on the barrier, whose phase then completes when the bytes have landed.
 MK_INLINE void copy_bulk(void* shared, const void* from, u32 bytes, u64* barrier, u64 policy) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(shared)),
+      "cp.async.bulk." MK_OWN_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }

@@ -1,4 +1,4 @@
-// The order of weights in a unit on NVIDIA: that of the A operands of four mma.m16n8k16 steps.
+// The order of weights in a unit, and of entries in a KV block, on NVIDIA: that of mma.m16n8k16's operands.
 #pragma once
 
 #include "kernel/format.h"
@@ -15,6 +15,12 @@ constexpr int pair_position(Format format, int output, int pair) {
   const int k_half = pair % 2, output_half = output / 8;
   if (format == Format::kPacked) return k_half * 256 + lane * 8 + step * 2 + output_half;
   return step * 128 + lane * 4 + k_half * 2 + output_half;
+}
+
+// Where a piece goes among a block's keys or its values, counted in pieces. Each 32 in a row are one load of a warp.
+MK_INLINE constexpr int piece_position(bool value, int position, int piece) {
+  if (!value) return (piece / 4 * 2 + position / 8) * 32 + position % 8 * 4 + piece % 4;
+  return (piece / 8 * 4 + position / 8 * 2 + position % 2) * 32 + piece % 8 * 4 + position % 8 / 2;
 }
 
 }  // namespace mk::nvidia

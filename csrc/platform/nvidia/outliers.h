@@ -40,7 +40,7 @@ class OutlierWarp {
     Outlier outlier = load(matrix, begin + lane_, end);
     bool wanted = false;
     watchdog_.wait([&] { return (wanted = barrier_passed(&shared().outliers_wanted, parity_)) || shared().finished; });
-    if (warp_max(!wanted)) return false;
+    if (any_lane(!wanted)) return false;
 
     Quad* sums = shared().outlier_sums[parity_];
     for (int i = lane_; i < kBatchOutputs / 4; i += kLanes) sums[i] = Quad{};
@@ -54,7 +54,7 @@ class OutlierWarp {
     sync_warp();
     if (lane_ == 0) barrier_arrive(&shared().outliers_ready);
     parity_ ^= 1;
-    return !warp_max(watchdog_.gave_up());
+    return !any_lane(watchdog_.gave_up());
   }
 
  private:

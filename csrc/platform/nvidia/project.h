@@ -8,23 +8,16 @@
 
 namespace mk {
 
-// Multiplies one of a unit's four steps. `raw` is the lane's share of the unit, as layout.h orders it.
 template <Format kFormat>
-MK_INLINE void multiply_step(Quad& sum, const Words* raw, int step, u32 b0, u32 b1) {
-  if constexpr (kFormat == Format::kPacked) {
-    const u32 first = raw[0][step], second = raw[1][step], high = raw[2][step];
-    const u32 first_high = high & kHighByteMask, second_high = rotate_left(high, 4) & kHighByteMask;
-    const Words a = {{permute_bytes(first, first_high, 0x5140), permute_bytes(first, first_high, 0x7362),
-                      permute_bytes(second, second_high, 0x5140), permute_bytes(second, second_high, 0x7362)}};
+MK_INLINE void multiply_step(Quad& sum, Words a, u32 b0, u32 b1) {
+  if constexpr (kFormat != Format::kFloat16) {
     mma(sum, a, b0, b1);
-  } else if constexpr (kFormat == Format::kBf16) {
-    mma(sum, raw[step], b0, b1);
   } else {
     // A float16 is exactly the sum of two bf16 values: its leading eight bits and its last three.
     Words leading, rest;
     MK_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float low = low_float16(raw[step][i]), high = high_float16(raw[step][i]);
+      const float low = low_float16(a[i]), high = high_float16(a[i]);
       leading[i] = permute_bytes(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
       rest[i] =
           permute_bytes(bit_cast<u32>(low - low_bf16(leading[i])), bit_cast<u32>(high - high_bf16(leading[i])), 0x7632);
@@ -40,7 +33,7 @@ class Operands {
  public:
   static constexpr int kColumns = model_shape().columns(kStage);
   static constexpr int kUnits = model_shape().units(kStage);
-  static constexpr int kChunks = ceil_div(kUnits, 4 * kSlotUnits);
+  static constexpr int kChunks = ceil_div(kColumns, 4096);
 
   // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros.
   MK_INLINE Operands(Worker& worker, const u32* box, bool live) : worker_(worker), box_(box), live_(live) {}
@@ -51,8 +44,8 @@ class Operands {
     constexpr int kVectors = kOperandVectors + (kWithSquares ? kSquareVectors : 0);
     const int first_column = (chunk * kChunkUnits + worker_.warp()) * kUnitColumns + worker_.lane() % 4 * 8;
     const int first_square = (worker_.warp() * 4 + worker_.lane() % 4) * 4;
-    const u32* columns = box_ + first_column / 2;
-    const u32* squares = box_ + Mailboxes::squares_at(model_shape()) + first_square;
+    const u32* columns = opaque(box_ + u32(first_column) / 2);
+    const u32* squares = opaque(box_ + Mailboxes::squares_at(model_shape()) + first_square);
     const auto column = [](int i) { return i / 2 * kWarps * kUnitColumns + i % 2 * 32; };
     const auto square = [](int i) { return (i - kOperandVectors) * kWarps * 16; };
     const auto address = [&](int i) { return i < kOperandVectors ? columns + column(i) / 2 : squares + square(i); };
@@ -76,11 +69,11 @@ class Operands {
   }
 
   // This warp's share of the sum of squares of the lane's row.
-  MK_INLINE float squares() const { return lane_sum<1, 4>(squares_); }
+  MK_INLINE float squares() const { return lane_sum<4>(squares_); }
 
   template <Format kFormat>
   MK_INLINE void multiply(Quad (&sums)[2], int chunk) const {
-    constexpr int kLoads = unit_bytes(kFormat) / sizeof(Words) / kLanes;
+    constexpr int kLoads = unit_loads(kFormat);
     MK_UNROLL
     for (int slot = 0; slot < kChunkSlots; ++slot) {
       const int units_left = kUnits - chunk * kChunkUnits - slot * kSlotUnits;
@@ -103,7 +96,8 @@ class Operands {
         const int vector = slot * 2 * kWarpUnits + step / 2;
         if (vector >= kOperandVectors) break;
         const Words& x = vectors_[vector];
-        multiply_step<kFormat>(sums[step % 2], raw[step / 4], step % 4, x[step % 2 * 2], x[step % 2 * 2 + 1]);
+        multiply_step<kFormat>(sums[step % 2], unit_operand<kFormat>(raw[step / 4], step % 4), x[step % 2 * 2],
+                               x[step % 2 * 2 + 1]);
       }
     }
   }
@@ -123,17 +117,6 @@ class Operands {
   float squares_ = 0;
 };
 
-template <Stage kStage>
-MK_INLINE void multiply_chunk(const Operands<kStage>& x, Format format, Quad (&sums)[2], int chunk) {
-  constexpr bool kPacked = model_shape().uses(Format::kPacked), kBf16 = model_shape().uses(Format::kBf16);
-  constexpr bool kFloat16 = model_shape().uses(Format::kFloat16);
-  if constexpr (kPacked)
-    if (format == Format::kPacked || !(kBf16 || kFloat16)) return x.template multiply<Format::kPacked>(sums, chunk);
-  if constexpr (kBf16)
-    if (format == Format::kBf16 || !kFloat16) return x.template multiply<Format::kBf16>(sums, chunk);
-  if constexpr (kFloat16) x.template multiply<Format::kFloat16>(sums, chunk);
-}
-
 template <Stage kStage, class Sink>
 MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& sink) {
   constexpr int kChunks = Operands<kStage>::kChunks;
@@ -144,13 +127,19 @@ MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& 
   const int lane_row = worker.lane() / 4, first_sum_row = worker.lane() % 4 * 2;
   Operands<kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows);
 
-  // A batch's loads start ahead of the wait for its input.
+  // A batch's scales are loaded ahead of the wait for its input, unless that input needs the registers. A matrix so
+  // wide is bound by its bytes and not by the wait.
+  constexpr bool kLoadsEarly = Operands<kStage>::kColumns <= 3072;
   Batch batch(span, 0, pass.rows, worker.thread());
   Finish finish;
   decltype(sink.prepare(0)) prepared{};
+  const auto load_finish = [&] {
+    finish = {}, prepared = {};
+    if (batch.live) finish.load(worker.shape(), matrix, batch.output), prepared = sink.prepare(batch.output);
+  };
   const auto open_batch = [&] {
     worker.outliers.request(worker.thread());
-    if (batch.live) finish.load(worker.shape(), matrix, batch.output), prepared = sink.prepare(batch.output);
+    if (kLoadsEarly) load_finish();
   };
   open_batch();
   x.template gather<true>(0);
@@ -166,13 +155,14 @@ MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& 
       MK_KEEP_LOOP
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (kChunks > 1 && done + tile + chunk > 0) x.template gather<false>(chunk);
-        multiply_chunk(x, matrix.format, sums, chunk);
+        with_format(matrix.format, [&]<Format kFormat>() { x.template multiply<kFormat>(sums, chunk); });
       }
       const Quad sum = sums[0] + sums[1];
       if (first_sum_row < pass.rows) out[0] = sum[0], out[8] = sum[2];
       if (first_sum_row + 1 < pass.rows) out[batch.row_outputs] = sum[1], out[batch.row_outputs + 8] = sum[3];
     }
     worker.ring.release(worker.lane());
+    if (!kLoadsEarly) load_finish();
     const Quad* outliers = worker.outliers.await(worker.watchdog, worker.warp());
 
     const Handover& warps = worker.hand_over();

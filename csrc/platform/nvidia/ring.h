@@ -1,5 +1,5 @@
-// The weight stream. Weights do not depend on activations, so one thread copies them into a ring in shared memory,
-// ahead across stages, layers and passes.
+// The weight stream. Weights do not depend on activations, so a warp of its own copies them into a ring in shared
+// memory, ahead across stages, layers and passes.
 #pragma once
 
 #include "platform/nvidia/block.h"
@@ -64,7 +64,9 @@ class StreamCursor {
   const u8* address_ = nullptr;
 };
 
-MK_INLINE void stream_weights(const Launch& launch) {
+// With bulk copies one thread runs this. Without, the whole warp does, and every lane must make the same choices.
+MK_INLINE void stream_weights(const Launch& launch, int lane) {
+  constexpr bool kBulk = tuning().bulk_copies;
   Shared& s = shared();
   const u64 policy = evict_first_policy();
   Watchdog watchdog(launch);
@@ -80,21 +82,42 @@ MK_INLINE void stream_weights(const Launch& launch) {
     oldest.advance(), --in_flight;
     return !patient.gave_up();
   };
+  const auto prefetch_if_due = [&] {
+    if (prefetched == kPrefetched || ahead.done() ||
+        cycles() - last_request <= ahead.bytes() / tuning().bytes_per_cycle)
+      return;
+    prefetch_bulk(ahead.address(), ahead.bytes(), policy);
+    ahead.advance(), ++prefetched;
+    last_request = cycles();
+  };
 
-  while (!next.done() && !s.finished) {
-    if (in_flight == kInFlight && !land_oldest()) break;
+  while (!next.done()) {
+    const bool landed = in_flight < kInFlight || land_oldest();
     watchdog.wait([&] {
       if (barrier_passed(&s.empty[write.slot], write.phase ^ 1)) return true;
-      if (prefetched < tuning().l2_ahead && !ahead.done() &&
-          cycles() - last_request > ahead.bytes() / tuning().bytes_per_cycle) {
-        prefetch_bulk(ahead.address(), ahead.bytes(), policy);
-        ahead.advance(), ++prefetched;
-        last_request = cycles();
-      }
+      if constexpr (kBulk) prefetch_if_due();
       return s.finished != 0;
     });
-    if (s.finished || watchdog.gave_up()) break;
-    copy_bulk(s.ring[write.slot], next.address(), next.bytes(), &s.full[write.slot], policy);
+    const bool leaves = !landed || s.finished || watchdog.gave_up();
+    if (kBulk ? leaves : any_lane(leaves)) break;
+    if constexpr (kBulk) {
+      copy_bulk(s.ring[write.slot], next.address(), next.bytes(), &s.full[write.slot], policy);
+    } else {
+      constexpr int kWarpBytes = kLanes * sizeof(Words);
+      const Words* from = reinterpret_cast<const Words*>(next.address()) + lane;
+      Words* to = s.ring[write.slot] + lane;
+      const auto copy = [&](int rounds) {
+        MK_UNROLL
+        for (int i = 0; i < rounds; ++i) copy_async(to + i * kLanes, from + i * kLanes);
+        to += rounds * kLanes, from += rounds * kLanes;
+      };
+      int left = next.bytes() / kWarpBytes;
+      MK_KEEP_LOOP
+      for (; left >= 8; left -= 8) copy(8);
+      MK_KEEP_LOOP
+      for (; left > 0; --left) copy(1);
+      arrive_after_copies(&s.full[write.slot]);
+    }
     next.advance(), write.advance(), ++in_flight;
     if (prefetched) {
       --prefetched;
@@ -120,7 +143,7 @@ class RingReader {
 
   MK_INLINE void release(int lane) {
     // Without this fence the next copy can overwrite a slot before this thread's loads from it have run.
-    fence_copies();
+    if constexpr (tuning().bulk_copies) fence_copies();
     sync_warp();
     const int slot = position_.slot - 1 - lane;
     if (lane < held_) barrier_arrive(&shared().empty[slot < 0 ? slot + kSlots : slot]);

@@ -5,10 +5,10 @@ namespace mk {
 
 struct Tuning {
   int shared_bytes;
+  int l2_bytes;
+  bool bulk_copies;     // sm_90 and later have them; else a whole warp copies with cp.async
+  int bytes_per_cycle;  // one block's share of the memory bandwidth, which paces the prefetch into L2
   int residual_tiles;   // the most tiles of the residual stream that one worker owns
-  int in_flight;        // slots requested and not yet arrived: few, because polls queue behind them
-  int l2_ahead;         // slots prefetched into L2 while the ring is full
-  int bytes_per_cycle;  // one block's share of the memory bandwidth, which paces that prefetch
 };
 
 }  // namespace mk

@@ -3,7 +3,14 @@
 
 #include <cstdio>
 
-extern "C" void emulate(const mk::Launch* launch, mk::u64 seed, char* complaint, int capacity) {
+constexpr int kComplaintBytes = 256;
+
+extern "C" void emulate(const mk::Launch* launch, mk::u64 seed, char* complaint) {
   const emulator::Grid grid{launch->workers, mk::kBlockThreads, mk::tuning().shared_bytes, seed};
-  std::snprintf(complaint, capacity, "%s", emulator::run(grid, [&] { monokernel(*launch); }).c_str());
+  std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel(*launch); }).c_str());
+}
+
+extern "C" void emulate_chore(const mk::Chore* chore, mk::u64 seed, char* complaint) {
+  const emulator::Grid grid{2, mk::kCrewThreads, 0, seed};
+  std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel_chore(*chore); }).c_str());
 }

@@ -25,6 +25,12 @@ struct Meeting {
   u32 generation = 0;
 };
 
+struct Move {
+  void* to;
+  const void* from;
+  u32 bytes;
+};
+
 struct Fibre {
   jmp_buf context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
@@ -33,6 +39,7 @@ struct Fibre {
   bool started = false;
   bool done = false;
   bool unfenced_loads = false;
+  std::vector<Move> moves;  // from copy_async(), and not yet tied to a barrier
 
   bool runnable() const { return !done && (!meeting || meeting->generation != generation); }
 };
@@ -51,9 +58,7 @@ struct Mbarrier {
 };
 
 struct Copy {
-  void* to;
-  const void* from;
-  u32 bytes;
+  std::vector<Move> moves;
   Mbarrier* barrier;
 };
 
@@ -71,6 +76,7 @@ struct Block {
   std::vector<Copy> copies;
   int running = 0;
   int pace = 1;
+  bool copies_in_bulk = false;
 };
 
 struct Machine {
@@ -122,7 +128,7 @@ void complete_phase_if_due(Mbarrier& barrier) {
 template <class T>
 T take_any(std::vector<T>& items) {
   std::swap(items[machine->random() % items.size()], items.back());
-  const T item = items.back();
+  T item = std::move(items.back());
   items.pop_back();
   return item;
 }
@@ -135,10 +141,12 @@ void deliver_some(Block& block) {
     block.unseen.erase(store);
   }
   if (block.copies.empty() || machine->random() % 2) return;
-  const Copy copy = take_any(block.copies);
-  std::memcpy(copy.to, copy.from, copy.bytes);
-  --copy.barrier->copies;
-  complete_phase_if_due(*copy.barrier);
+  for (size_t count = 1 + machine->random() % block.copies.size(); count > 0; --count) {
+    const Copy copy = take_any(block.copies);
+    for (const Move& move : copy.moves) std::memcpy(move.to, move.from, move.bytes);
+    --copy.barrier->copies;
+    complete_phase_if_due(*copy.barrier);
+  }
 }
 
 // Each warp gets a few turns, or none, so that some run well ahead of others.
@@ -194,6 +202,7 @@ std::string run(const Grid& grid, const std::function<void()>& kernel) {
 
 int thread_index() { return machine->fibre - machine->block->fibres.data(); }
 int block_index() { return machine->block - machine->blocks.data(); }
+int block_count() { return machine->blocks.size(); }
 int block_threads() { return machine->block->fibres.size(); }
 void* shared_memory() { return machine->block->shared.data(); }
 
@@ -248,16 +257,27 @@ void barrier_arrive(u64* word) {
 
 bool barrier_passed(u64* barrier, u32 parity) { return reinterpret_cast<Mbarrier*>(barrier)->phase != parity; }
 
-void copy_bulk(void* to, const void* from, u32 bytes, u64* word) {
-  require(bytes > 0 && (u64(to) | u64(from) | bytes) % 16 == 0, "a bulk copy is not aligned to 16 bytes");
+void copy_async(void* to, const void* from, u32 bytes) {
+  require(bytes > 0 && (u64(to) | u64(from) | bytes) % 16 == 0, "a copy is not aligned to 16 bytes");
+  std::memset(to, 0xff, bytes);
+  machine->fibre->moves.push_back({to, from, bytes});
+}
+
+void arrive_after_copies(u64* word) {
   Mbarrier* barrier = reinterpret_cast<Mbarrier*>(word);
   ++barrier->copies;
   barrier_arrive(word);
-  std::memset(to, 0xff, bytes);
-  machine->block->copies.push_back({to, from, bytes, barrier});
+  machine->block->copies.push_back({std::move(machine->fibre->moves), barrier});
+  machine->fibre->moves.clear();
 }
 
-void note_copied_load() { machine->fibre->unfenced_loads = true; }
+void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier) {
+  machine->block->copies_in_bulk = true;
+  copy_async(to, from, bytes);
+  arrive_after_copies(barrier);
+}
+
+void note_copied_load() { machine->fibre->unfenced_loads = machine->block->copies_in_bulk; }
 void fence_copies() { machine->fibre->unfenced_loads = false; }
 
 }  // namespace emulator

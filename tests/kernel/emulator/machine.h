@@ -31,11 +31,12 @@ std::string run(const Grid& grid, const std::function<void()>& kernel);
 int thread_index();
 int block_index();
 int block_threads();
+int block_count();
 void* shared_memory();
 void require(bool condition, const char* complaint);
 void yield();
 
-enum class Collective { kSync, kShuffle, kMma };
+enum class Collective { kSync, kShuffle, kVote, kMma };
 struct Operands {
   u32 words[6];
 };
@@ -54,6 +55,8 @@ bool barrier_passed(u64* barrier, u32 parity);
 
 // The destination holds NaNs until the copy lands.
 void copy_bulk(void* to, const void* from, u32 bytes, u64* barrier);
+void copy_async(void* to, const void* from, u32 bytes);
+void arrive_after_copies(u64* barrier);
 void note_copied_load();
 void fence_copies();
 

@@ -1,26 +1,33 @@
 // Stands in for csrc/platform/nvidia/intrinsics.h. Operand layouts are those of the PTX manual.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 
 #include "machine.h"
 
-#define MK_KERNEL(threads) void
+#define MK_KERNEL(threads, blocks) void
 #define MK_KERNEL_ARGUMENT
 #define MK_KEEP_LOOP
 
 namespace mk {
 
+using emulator::arrive_after_copies;
 using emulator::barrier_arrive;
 using emulator::barrier_init;
 using emulator::barrier_passed;
+using emulator::block_count;
 using emulator::block_index;
 using emulator::fence;
 using emulator::fence_copies;
 using emulator::shared_memory;
 using emulator::thread_index;
 
+template <class T>
+T opaque(T value) {
+  return value;
+}
 inline void sync_block() { emulator::barrier(0, emulator::block_threads()); }
 inline void sync_warp() { emulator::exchange(emulator::Collective::kSync, {}); }
 template <int kThreads>
@@ -30,12 +37,21 @@ void sync_first() {
 inline u32 shuffle_xor(u32 value, int distance) {
   return emulator::exchange(emulator::Collective::kShuffle, {value})[thread_index() % 32 ^ distance].words[0];
 }
+inline u32 shuffle(u32 value, int lane) {
+  return emulator::exchange(emulator::Collective::kShuffle, {value})[lane].words[0];
+}
+inline bool any_lane(bool condition) {
+  const emulator::Operands* lanes = emulator::exchange(emulator::Collective::kVote, {condition});
+  return std::any_of(lanes, lanes + 32, [](const auto& lane) { return lane.words[0]; });
+}
 
 inline float madd(float a, float b, float c) { return std::fma(a, b, c); }
 inline float quotient(float a, float b) { return a / b; }
 inline float exponential(float x) { return x < -87.33f ? 0 : std::exp(x); }
 inline float logarithm(float x) { return std::log(x); }
 inline float logarithm_1p(float x) { return std::log1p(x); }
+inline float greater(float a, float b) { return std::fmax(a, b); }
+inline float lesser(float a, float b) { return std::fmin(a, b); }
 inline float inverse_root(float x) { return 1 / std::sqrt(x); }
 
 inline u32 to_bf16(float low, float high) {
@@ -52,6 +68,11 @@ inline float low_float16(u32 pair) {
   return pair & 0x8000 ? -size : size;
 }
 inline float high_float16(u32 pair) { return low_float16(pair >> 16); }
+
+inline u32 e4m3_to_bf16(u32 codes) {
+  const auto one = [](u32 code) { return 256 * low_float16((code & 0x80) << 8 | (code & 0x7f) << 7); };
+  return to_bf16(one(codes), one(codes >> 8));
+}
 
 inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
   u32 result = 0;
@@ -85,7 +106,7 @@ u32* aligned(const void* address) {
 
 inline u32 load_constant(const void* from) { return *aligned<4>(from); }
 inline Words load_constant4(const void* from) { return *reinterpret_cast<const Words*>(aligned<16>(from)); }
-inline u32* load_pointer(u32* const* from) { return *from; }
+inline u8* load_pointer(u8* const* from) { return *from; }
 inline u32 peek(const void* from) { return emulator::load(aligned<4>(from)); }
 inline Words peek4(const void* from) {
   const u32* words = aligned<16>(from);
@@ -93,7 +114,14 @@ inline Words peek4(const void* from) {
 }
 inline u32 load_written(const void* from) { return peek(from); }
 inline Words load_written4(const void* from) { return peek4(from); }
+inline Words load_history4(const void* from, u64) { return peek4(from); }
+inline Words load_history2(const void* from, u64) { return {{peek(aligned<8>(from)), peek(aligned<8>(from) + 1)}}; }
 
+inline void prefetch_line(const void* from) { (void)*static_cast<const volatile u32*>(aligned<4>(from)); }
+
+inline void store2(void* to, u32 first, u32 second) {
+  emulator::store(aligned<8>(to), first, false), emulator::store(aligned<8>(to) + 1, second, false);
+}
 inline void store4(void* to, Words words) {
   for (int i = 0; i < 4; ++i) emulator::store(aligned<16>(to) + i, words[i], false);
 }
@@ -122,6 +150,8 @@ inline Words load_copied(const Words* shared) {
   return *shared;
 }
 inline u64 evict_first_policy() { return 0; }
+inline u64 evict_normal_policy() { return 0; }
+inline void copy_async(Words* shared, const Words* from) { emulator::copy_async(shared, from, sizeof(Words)); }
 inline void copy_bulk(void* shared, const void* from, u32 bytes, u64* barrier, u64) {
   emulator::copy_bulk(shared, from, bytes, barrier);
 }

@@ -1,0 +1,57 @@
+// Where keys and values are kept, and in what form. The platform's arithmetic verbs must be declared first.
+#pragma once
+
+#include "kernel/launch.h"
+#include "kernel/quad.h"
+
+namespace mk {
+
+// Rounds to the nearest e4m3, ties to even. Anything beyond 448, the largest, becomes that.
+MK_INLINE u32 to_e4m3(float x) {
+  const u32 bits = lesser(bit_cast<u32>(x) & 0x7fffffffu, bit_cast<u32>(448.f));
+  const float size = bit_cast<float>(bits);
+  const u32 subnormal = bit_cast<u32>(size + 0x1p14f) - bit_cast<u32>(0x1p14f);  // that sum counts in steps of 2^-9
+  const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  return (size < 0x1p-6f ? subnormal : normal) | (bit_cast<u32>(x) >> 24 & 0x80);
+}
+
+// A piece is eight elements of a key or a value, as the cache stores them. In FP8 it fills only two of its words.
+MK_INLINE Words to_piece(const Shape& shape, Quad even, Quad odd) {
+  if (!shape.fp8_cache) return to_bf16(even, odd);
+  const auto pair = [&](int i) { return to_e4m3(even[i]) | to_e4m3(odd[i]) << 8; };
+  return {{pair(0) | pair(1) << 16, pair(2) | pair(3) << 16, 0, 0}};
+}
+
+MK_INLINE Words piece_to_bf16(const Shape& shape, Words piece) {
+  if (!shape.fp8_cache) return piece;
+  return {{e4m3_to_bf16(piece[0]), e4m3_to_bf16(piece[0] >> 16), e4m3_to_bf16(piece[1]), e4m3_to_bf16(piece[1] >> 16)}};
+}
+
+// The block that holds a position of one KV head.
+MK_INLINE u8* kv_block(const Shape& shape, const Sequence& sequence, int layer, int kv_head, int position) {
+  constexpr int kPageBlocks = kPagePositions / kBlockPositions;
+  const u32 block = (layer * shape.kv_heads + kv_head) * kPageBlocks + u32(position) % kPagePositions / kBlockPositions;
+  return load_pointer(sequence.pages + u32(position) / kPagePositions) + u64(block) * shape.block_bytes();
+}
+
+// What attention multiplies by and adds to the cache, in a worker's own memory, as pieces. Queries are in bf16.
+struct Staging {
+  Words* words;
+  int pieces;
+
+  static MK_INLINE constexpr int vectors() { return kMaxQueries + 2 * kMaxRows; }
+  MK_INLINE Words* query(int index) const { return words + index * pieces; }
+  MK_INLINE Words* entry(bool value, int row) const { return query(kMaxQueries + value * kMaxRows + row); }
+};
+
+// The positions that one read of the cache covers: those from `begin` are cached, and those from `fresh` are staged.
+struct Extent {
+  int begin;
+  int fresh;
+  int end;
+
+  MK_INLINE bool cached(int position) const { return u32(position - begin) < u32(fresh - begin); }
+  MK_INLINE bool staged(int position) const { return u32(position - fresh) < u32(end - fresh); }
+};
+
+}  // namespace mk

@@ -1,0 +1,199 @@
+// The chores of prefill. The platform's Crew must be declared first.
+//
+// A crew is any number of gangs. A gang's threads can sum a value and order their writes; gangs never meet.
+#pragma once
+
+#include "kernel/chore.h"
+#include "kernel/heads.h"
+
+namespace mk {
+
+// Eight consecutive elements.
+struct Eight {
+  Quad even;
+  Quad odd;
+
+  static MK_INLINE Eight of(Quad first, Quad second) {
+    return {{{first[0], first[2], second[0], second[2]}}, {{first[1], first[3], second[1], second[3]}}};
+  }
+  static MK_INLINE Eight of(Words bf16) { return {evens(bf16), odds(bf16)}; }
+  MK_INLINE Eight operator+(const Eight& other) const { return {even + other.even, odd + other.odd}; }
+};
+
+MK_INLINE Eight read(const float* from) {
+  return Eight::of(reinterpret_cast<const Quad*>(from)[0], reinterpret_cast<const Quad*>(from)[1]);
+}
+MK_INLINE Eight read(const u16* from) { return Eight::of(*reinterpret_cast<const Words*>(from)); }
+MK_INLINE void write(float* to, const Eight& x) {
+  reinterpret_cast<Quad*>(to)[0] = {{x.even[0], x.odd[0], x.even[1], x.odd[1]}};
+  reinterpret_cast<Quad*>(to)[1] = {{x.even[2], x.odd[2], x.even[3], x.odd[3]}};
+}
+MK_INLINE void write(u16* to, const Eight& x) { *reinterpret_cast<Words*>(to) = to_bf16(x.even, x.odd); }
+MK_INLINE void write_one(float* to, u32 bf16) { *to = low_bf16(bf16); }
+MK_INLINE void write_one(u16* to, u32 bf16) { *to = u16(bf16); }
+
+// The outputs of a matrix product, with their biases.
+template <class T>
+struct Product {
+  const T* values;
+  const float* biases;
+  int outputs;
+
+  MK_INLINE Product(const Chore& chore, const Shape& shape, int layer, Stage stage)
+      : values(static_cast<const T*>(chore.in)),
+        biases(shape.biased && chore.in ? chore.weights.matrices[shape.place(layer, stage)].biases() : nullptr),
+        outputs(shape.outputs(stage)) {}
+
+  MK_INLINE Eight at(int token, int output) const {
+    const Eight y = read(values + u64(token) * outputs + output);
+    return biases ? y + read(biases + output) : y;
+  }
+};
+
+template <class T>
+MK_INLINE void unpack(const Crew& crew, const Chore& chore) {
+  constexpr int kSlabUnits = 8, kSlabColumns = kSlabUnits * kUnitColumns;
+  const Shape shape = crew.shape();
+  const Matrix matrix = chore.weights.matrices[shape.place(chore.layer, chore.stage)];
+  const int units = shape.units(chore.stage), columns = shape.columns(chore.stage), slabs = ceil_div(units, kSlabUnits);
+  const bool two_terms = matrix.format == Format::kFloat16 && sizeof(T) == 2;
+  const u64 stride = two_terms ? 2 * columns : columns;
+  crew.each_gang(chore.count * slabs, [&](int item) {
+    const int tile = chore.start + item / slabs, slab = item % slabs;
+    T* out = static_cast<T*>(chore.out) + u64(item / slabs) * kTileOutputs * stride;
+    for (int unit = slab * kSlabUnits; unit < lesser(units, (slab + 1) * kSlabUnits); ++unit) {
+      const u8* from = matrix.tiles + (u64(tile) * units + unit) * unit_bytes(matrix.format);
+      crew.decode_unit(matrix.format, from, [&](int output, int offset, Quad even, Quad odd) {
+        const int column = unit * kUnitColumns + offset;
+        if (column >= columns) return;
+        if (matrix.format == Format::kPacked) {
+          const float scale = matrix.scales()[tile * kTileOutputs + output];
+          even = even * kInputScale * scale, odd = odd * kInputScale * scale;
+        }
+        write(out + output * stride + column, {even, odd});
+        if (!two_terms) return;
+        const Eight leading = Eight::of(to_bf16(even, odd));
+        write(out + output * stride + columns + column, {even + leading.even * -1.f, odd + leading.odd * -1.f});
+      });
+    }
+    crew.synchronize();
+    const u32 first = matrix.first_outliers()[tile];
+    crew.each_member(matrix.first_outliers()[tile + 1] - first, [&](int i) {
+      const Outlier outlier = matrix.outliers()[first + i];
+      if (int(outlier.column) / kSlabColumns == slab)
+        write_one(out + outlier.output % kTileOutputs * stride + outlier.column, outlier.value);
+    });
+  });
+}
+
+// `stage` is kGateUp, or kQkv: of the layer after the last for the head.
+template <class T>
+MK_INLINE void add_and_norm(const Crew& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  const bool mid_layer = chore.stage == kGateUp;
+  const Product<T> y(chore, shape, mid_layer ? chore.layer : chore.layer - 1, mid_layer ? kOutput : kDown);
+  const int width = shape.stream_width();
+  const float* gains = chore.weights.gains + (2 * chore.layer + mid_layer) * width;
+  crew.each_gang(chore.count, [&](int token) {
+    float* residual = chore.residual + u64(token) * width;
+    Quad squares{};
+    crew.each_member(width / 8, [&](int i) {
+      Eight x = read(residual + 8 * i);
+      if (chore.in) write(residual + 8 * i, x = x + y.at(token, 8 * i));
+      squares = madd(x.even, x.even, madd(x.odd, x.odd, squares));
+    });
+    const float scale = inverse_root(madd(crew.sum(total(squares)), 1.f / shape.hidden, shape.norm_epsilon));
+    crew.each_member(width / 8, [&](int i) {
+      const Eight x = read(residual + 8 * i), gain = read(gains + 8 * i);
+      write(static_cast<T*>(chore.out) + u64(token) * width + 8 * i,
+            {x.even * gain.even * scale, x.odd * gain.odd * scale});
+    });
+  });
+}
+
+template <class T>
+MK_INLINE void gate(const Crew& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  const Product<T> y(chore, shape, chore.layer, kGateUp);
+  const int pieces = shape.ffn_width() / 8;
+  crew.each_thread(chore.count * pieces, [&](int item) {
+    const int token = item / pieces, output = item % pieces * 16;
+    const Eight a = y.at(token, output), b = y.at(token, output + 8);
+    const auto four = [](Quad first, Quad second) {
+      const Quad gates = {{first[0], first[2], second[0], second[2]}},
+                 ups = {{first[1], first[3], second[1], second[3]}};
+      return quad_of([&](int i) { return gated(gates[i], ups[i]); });
+    };
+    write(static_cast<T*>(chore.out) + u64(item) * 8, {four(a.even, b.even), four(a.odd, b.odd)});
+  });
+}
+
+template <class T>
+MK_INLINE void rotate(const Crew& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  const Product<T> y(chore, shape, chore.layer, kQkv);
+  const int turned = shape.heads + shape.kv_heads, width = shape.head_width();
+  crew.each_team(chore.count * turned, [&](const Team& team, int item) {
+    const int token = item / turned, index = item % turned, position = chore.start + token;
+    const bool is_key = index >= shape.heads;
+    const auto piece_of = [&](int head, int piece) {
+      return in_head(shape, piece) ? y.at(token, head * width + 8 * piece) : Eight{};
+    };
+    Head head;
+    for (int i = 0; i < team.pieces(); ++i) {
+      const Eight x = piece_of(index, team.piece(i));
+      head.even[i] = x.even, head.odd[i] = x.odd;
+    }
+    Rotation(shape, chore.weights, chore.sequence, team, chore.layer, position, is_key).apply(shape, team, 1.f, head);
+    for (int i = 0; i < team.pieces(); ++i) {
+      const int piece = team.piece(i), offset = u32(position) % kBlockPositions;
+      if (is_key) {
+        u8* block = kv_block(shape, chore.sequence, chore.layer, index - shape.heads, position);
+        const Eight value = piece_of(index + shape.kv_heads, piece);
+        store_piece(shape, block, false, offset, piece, to_piece(shape, head.even[i], head.odd[i]));
+        store_piece(shape, block, true, offset, piece, to_piece(shape, value.even, value.odd));
+      } else if (in_head(shape, piece)) {
+        write(static_cast<T*>(chore.out) + (u64(token) * shape.heads + index) * width + 8 * piece,
+              {head.even[i], head.odd[i]});
+      }
+    }
+  });
+}
+
+template <class T>
+MK_INLINE void recall(const Crew& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  const int pieces = shape.head_width() / 8;
+  crew.each_thread(chore.count * shape.kv_heads * pieces, [&](int item) {
+    const int piece = item % pieces, kv_head = item / pieces % shape.kv_heads;
+    const int position = chore.start + item / pieces / shape.kv_heads;
+    const u8* block = kv_block(shape, chore.sequence, chore.layer, kv_head, position);
+    MK_UNROLL
+    for (int value = 0; value < 2; ++value) {
+      const Words stored = load_piece(shape, block, value, u32(position) % kBlockPositions, piece);
+      write(static_cast<T*>(value ? chore.values : chore.out) + u64(item) * 8, Eight::of(piece_to_bf16(shape, stored)));
+    }
+  });
+}
+
+template <class T>
+MK_INLINE void run_chore_in(const Crew& crew, const Chore& chore) {
+  switch (chore.kind) {
+    case ChoreKind::kUnpack:
+      return unpack<T>(crew, chore);
+    case ChoreKind::kNorm:
+      return add_and_norm<T>(crew, chore);
+    case ChoreKind::kGate:
+      return gate<T>(crew, chore);
+    case ChoreKind::kRotate:
+      return rotate<T>(crew, chore);
+    case ChoreKind::kRecall:
+      return recall<T>(crew, chore);
+  }
+}
+
+MK_INLINE void run_chore(const Crew& crew, const Chore& chore) {
+  chore.float32 ? run_chore_in<float>(crew, chore) : run_chore_in<u16>(crew, chore);
+}
+
+}  // namespace mk

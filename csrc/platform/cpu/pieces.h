@@ -1,0 +1,49 @@
+// Heads and KV blocks, a piece at a time, on the CPU.
+#pragma once
+
+#include "platform/cpu/vectors.h"
+
+#include "kernel/kv_cache.h"
+#include "platform/cpu/layout.h"
+
+namespace mk {
+inline namespace MK_TARGET {
+
+// One thread holds a whole attention head.
+class Team {
+ public:
+  static constexpr int kMaxPieces = kMaxHeadDim / 8;
+
+  MK_INLINE explicit Team(const Shape& shape) : pieces_(shape.cache_width() / 8) {}
+  MK_INLINE int pieces() const { return pieces_; }
+  MK_INLINE int piece(int i) const { return i; }
+  MK_INLINE float sum(float part) const { return part; }
+
+ private:
+  int pieces_;
+};
+
+MK_INLINE void store_piece(const Shape& shape, u8* block, bool value, int position, int piece, Words words) {
+  for (int pair = 0; pair < 4; ++pair) {
+    const int at = cpu::entry_position(shape.cache_width(), value, position, 4 * piece + pair);
+    if (shape.fp8_cache)
+      reinterpret_cast<u16*>(block)[at] = u16(words[pair / 2] >> pair % 2 * 16);
+    else
+      reinterpret_cast<u32*>(block)[at] = words[pair];
+  }
+}
+
+MK_INLINE Words load_piece(const Shape& shape, const u8* block, bool value, int position, int piece) {
+  Words words{};
+  for (int pair = 0; pair < 4; ++pair) {
+    const int at = cpu::entry_position(shape.cache_width(), value, position, 4 * piece + pair);
+    if (shape.fp8_cache)
+      words[pair / 2] |= u32(reinterpret_cast<const u16*>(block)[at]) << pair % 2 * 16;
+    else
+      words[pair] = reinterpret_cast<const u32*>(block)[at];
+  }
+  return words;
+}
+
+}  // namespace MK_TARGET
+}  // namespace mk

@@ -1,0 +1,42 @@
+// The compiler's vector types, at the width of the target.
+//
+// The CPU platform is compiled once for each instruction set, and MK_TARGET keeps the copies' symbols apart.
+#pragma once
+
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include "kernel/format.h"
+#include "platform/cpu/verbs.h"
+
+namespace mk {
+inline namespace MK_TARGET {
+
+constexpr int kLineBytes = 64;
+constexpr int kVectorBytes = MK_VECTOR_BYTES;
+constexpr int kVectorLanes = kVectorBytes / 4;
+constexpr int kLineVectors = kLineBytes / kVectorBytes;
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Bits = u32 __attribute__((vector_size(kVectorBytes)));
+using Bytes = u8 __attribute__((vector_size(kVectorBytes)));
+
+MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {
+#if defined(__AVX512F__) && MK_VECTOR_BYTES == 64
+  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
+#elif defined(__FMA__) && MK_VECTOR_BYTES == 32
+  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+#elif defined(__aarch64__) && MK_VECTOR_BYTES == 16
+  return vfmaq_n_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+MK_INLINE void store_floats(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
+
+}  // namespace MK_TARGET
+}  // namespace mk

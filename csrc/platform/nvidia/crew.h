@@ -1,0 +1,68 @@
+// The threads of a prefill kernel. A gang is a warp.
+#pragma once
+
+#include "kernel/chore.h"
+#include "platform/nvidia/lanes.h"
+
+namespace mk {
+
+constexpr int kCrewThreads = 256;  // in a block
+constexpr int kCrewBlocks = 3;     // on a multiprocessor
+
+class Crew {
+ public:
+  MK_INLINE Crew() : thread_(block_index() * kCrewThreads + thread_index()), threads_(block_count() * kCrewThreads) {}
+
+  static MK_INLINE constexpr Shape shape() { return model_shape(); }
+
+  template <class Body>
+  MK_INLINE void each_thread(int count, Body body) const {
+    for (int i = thread_; i < count; i += threads_) body(i);
+  }
+  template <class Body>
+  MK_INLINE void each_team(int count, Body body) const {
+    Team::each(thread_, threads_, count, body);
+  }
+  template <class Body>
+  MK_INLINE void each_gang(int count, Body body) const {
+    for (int i = thread_ / kLanes; i < count; i += threads_ / kLanes) body(i);
+  }
+
+  // The rest is for the body of each_gang().
+
+  template <class Body>
+  MK_INLINE void each_member(int count, Body body) const {
+    for (int i = lane(); i < count; i += kLanes) body(i);
+  }
+  MK_INLINE float sum(float part) const { return lane_sum<kLanes>(part); }
+  MK_INLINE void synchronize() const { sync_warp(); }
+
+  // Calls visit(output, column, evens, odds) once for each eight columns of each output.
+  template <class Visit>
+  MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
+    with_format(format, [&]<Format kFormat>() {
+      Words raw[unit_loads(kFormat)];
+      MK_UNROLL
+      for (int i = 0; i < unit_loads(kFormat); ++i)
+        raw[i] = load_constant4(unit + (i * kLanes + lane()) * sizeof(Words));
+      MK_UNROLL
+      for (int part = 0; part < 4; ++part) {
+        const int half = part / 2, side = part % 2;
+        const Words a = unit_operand<kFormat>(raw, 2 * half), b = unit_operand<kFormat>(raw, 2 * half + 1);
+        const Words pairs = {{a[side], a[2 + side], b[side], b[2 + side]}};
+        constexpr bool kHalves = kFormat == Format::kFloat16;
+        visit(lane() / 4 + 8 * side, 32 * half + lane() % 4 * 8,
+              kHalves ? quad_of([&](int i) { return low_float16(pairs[i]); }) : evens(pairs),
+              kHalves ? quad_of([&](int i) { return high_float16(pairs[i]); }) : odds(pairs));
+      }
+    });
+  }
+
+ private:
+  MK_INLINE int lane() const { return thread_ % kLanes; }
+
+  u32 thread_;
+  u32 threads_;
+};
+
+}  // namespace mk

@@ -1,0 +1,63 @@
+"""Turns the engine's tokens into chunks, and chunks into a completion."""
+
+import time
+from collections.abc import Generator, Iterable
+from contextlib import closing
+
+import numpy as np
+
+from monokernel.job import Job
+from monokernel.outputs import Chunk, Completion, FinishReason, Logprob, Stats
+from monokernel.text import ReplyText
+
+# For each token that has arrived, its words in the kernel's reply.
+Arrivals = Generator[list[list[int]], None, None]
+
+
+def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float) -> Generator[Chunk, None, None]:
+    count, first, last = 0, 0.0, 0.0
+
+    def chunk(new_text: str, tokens: list[list[int]], finish_reason: FinishReason | None = None) -> Chunk:
+        stats = Stats(
+            prompt_tokens=job.prompt_length,
+            cached_tokens=job.cached,
+            generated_tokens=count,
+            steps=count + job.stopped,
+            launches=job.launches,
+            time_to_first_token=(first or time.perf_counter()) - started,
+            tokens_per_second=(count - 1) / (last - first) if last > first else 0.0,
+        )
+        logprobs = None if job.settings.logprobs is None else list(map(_logprob, tokens))
+        return Chunk(new_text, [words[0] for words in tokens], logprobs, stats, finish_reason)
+
+    with closing(arrivals):
+        for tokens in arrivals:
+            last = time.perf_counter()
+            first = first or last
+            new_text, taken = text.add_all([words[0] for words in tokens]) if text else ("", len(tokens))
+            count += taken
+            if text and text.stopped:
+                tokens = tokens[:taken]
+                break
+            yield chunk(new_text, tokens)
+        else:
+            new_text, tokens = text.flush() if text else "", []
+    yield chunk(new_text, tokens, "stop" if job.stopped or (text and text.stopped) else "length")
+
+
+def collect(stream: Iterable[Chunk]) -> Completion:
+    parts = list(stream)
+    last = parts[-1]
+    assert last.finish_reason is not None
+    return Completion(
+        "".join(part.text for part in parts),
+        [token for part in parts for token in part.token_ids],
+        None if last.logprobs is None else [entry for part in parts for entry in part.logprobs or ()],
+        last.stats,
+        last.finish_reason,
+    )
+
+
+def _logprob(words: list[int]) -> Logprob:
+    chosen, *likeliest = np.array(words[1::2], np.uint32).view(np.float32).tolist()
+    return Logprob(words[0], chosen, dict(zip(words[2::2], likeliest, strict=True)))

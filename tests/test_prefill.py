@@ -1,0 +1,95 @@
+"""Long prompts: entries made by prefill, then attention over them in the kernel."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from checkpoints import random_ids, reference
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monokernel.bench.accuracy import PROMISED_RATIO, relative_error
+from monokernel.prefill_attention import _lower_right, attend
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+
+
+def limit_prefill(model, **limits):
+    model.engine.budget = replace(model.engine.budget, **limits)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_prefill_then_decode(backend, load_on, case_folder, case):
+    """The rows cross the edge of the fourth page, and so of the emulator's three accumulators."""
+    ids = random_ids(775)
+    logits = load_on(backend, case_folder(case)).engine.logits(ids, skip=762)
+    assert reference(case_folder(case), ids, last=13).ratio(logits) <= 1.0
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_chunks_and_slices(fast_backend, load_on, case_folder, case, dtype):
+    fast_backend.prefill_dtype = dtype
+    model, ids = load_on(fast_backend, case_folder(case)), random_ids(2630)
+    limit_prefill(model, chunk_tokens=600, slice_bytes=30_000)
+    assert reference(case_folder(case), ids, last=30).ratio(model.engine.logits(ids, skip=2600)) <= 1.0
+
+
+def test_rows_change_no_bit_over_many_pages(fast_backend, load_on, case_folder):
+    model, ids = load_on(fast_backend, case_folder("qwen3")), random_ids(4360)
+    expected = model.engine.logits(ids, skip=4340)
+    for rows in (1, 3, 8):
+        model.engine.launcher.max_rows = rows
+        assert torch.equal(model.engine.logits(ids, skip=4340), expected)
+
+
+def test_a_long_prompt_is_one_launch_and_few_passes(fast_backend, load_on, case_folder, monkeypatch):
+    model, launched = load_on(fast_backend, case_folder("llama")), []
+    launch = model.engine.launcher.launch
+    monkeypatch.setattr(
+        model.engine.launcher, "launch", lambda job, *rest: launched.append(job.computed) or launch(job, *rest)
+    )
+    model.generate(random_ids(1000), max_tokens=5)
+    assert launched == [999]
+
+
+def test_stale_memory_changes_nothing(backend, load_on, case_folder, monkeypatch):
+    model, ids = load_on(backend, case_folder("mistral")), random_ids(21)
+    expected, empty = model.logits(ids), torch.empty
+    monkeypatch.setattr(
+        torch, "empty", lambda *size, **kind: empty(*size, **kind).view(torch.uint8).fill_(255).view(kind["dtype"])
+    )
+    assert torch.equal(model.logits(ids), expected)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3"])
+def test_the_fp8_cache(backend, load_on, case_folder, case):
+    """Against transformers with its keys and values rounded the same way, which is all that the option may cost."""
+    model, ids = load_on(backend, case_folder(case), fp8_cache=True), random_ids(280)
+    assert 2 * model.engine.shape.page_bytes == load_on(backend, case_folder(case)).engine.shape.page_bytes
+    logits = model.engine.logits(ids, skip=250)
+    exact = reference(case_folder(case), ids, last=30)
+    rounded = reference(case_folder(case), ids, last=30, fp8_cache=True)
+    assert rounded.ratio(logits) <= PROMISED_RATIO
+    assert relative_error(logits, rounded.exact) < relative_error(logits, exact.exact)
+    model.engine.launcher.max_rows = 5
+    assert torch.equal(model.engine.logits(ids, skip=250), logits)
+
+
+@given(st.integers(1, 700), st.integers(0, 40), st.sampled_from([0, 1, 7, 600]))
+def test_attention_of_any_extent(queries, past, window):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(n, heads, 8, generator=generator) for n, heads in [(queries, 4), *[(past + queries, 2)] * 2])
+    age = torch.arange(past, past + queries)[:, None] - torch.arange(past + queries)
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * 0.3
+    weights = scores.masked_fill((age < 0) | (age >= (window or 10**6)), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1))
+    torch.testing.assert_close(attend(q, k, v, 0.3, window), expected)
+    if past and not window:
+        heads_first = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("torch.nn.attention.bias._raise_kernel_warnings", lambda _: None)
+            as_on_a_gpu = torch.nn.functional.scaled_dot_product_attention(
+                *heads_first, _lower_right(queries, past + queries), scale=0.3, enable_gqa=True
+            )
+        torch.testing.assert_close(as_on_a_gpu[0].transpose(0, 1), expected)
