@@ -5,6 +5,8 @@ from pkgutil import extend_path
 # In a checkout's root this folder hides the installed package, which alone has the compiled module and the models.
 __path__ = extend_path(__path__, __name__)
 
+import torch  # noqa: F401  (it brings the OpenMP runtime that the compiled module shares)
+
 from monokernel.errors import (
     CheckpointError,
     DeviceError,

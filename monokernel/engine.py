@@ -76,7 +76,7 @@ class Engine:
         job = Job(tokens)
         self._catch_up(job, skip)
         size = (len(tokens) - job.computed, self.shape.outputs(_core.Stage.HEAD))
-        logits = torch.empty(size, dtype=torch.float32, device=self.backend.device)
+        logits = torch.full(size, torch.nan, dtype=torch.float32, device=self.backend.device)
         with self._flight(job, 0, logits) as flight:
             flight.read()
         return logits[skip - job.computed :, : self.shape.vocabulary]

@@ -110,7 +110,7 @@ class PrefillChunk:
         """Also adds the layer's keys and values to the cache."""
         qkv = self._project(x, layer, Stage.QKV)
         queries = self._heads(self._count, self._count + spare, self._shape.heads)
-        self._chore(ChoreKind.ROTATE, layer, self._start, self._count, source=qkv, out=queries)
+        self._chore(ChoreKind.ROTATE, layer, self._start, self._count, source=qkv, out=queries, residual=self._residual)
         return queries
 
     def _attend(self, x: torch.Tensor, layer: int) -> torch.Tensor:

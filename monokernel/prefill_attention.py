@@ -44,7 +44,6 @@ def _masked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first: int, scale
     begin, end = max(start + 1 - window, 0) if window else 0, start + part.shape[2]
     age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(begin, end, device=q.device)
     visible = (age >= 0) & (age < (window or end))
-    # The kernels that take a mask take no grouped heads. So KV heads go in the batch, and their groups see a broadcast.
-    grouped = part[0].unflatten(0, (k.shape[1], -1))
-    k, v = (tensor[0, :, None, begin:end].expand(-1, grouped.shape[1], -1, -1) for tensor in (k, v))
-    return scaled_dot_product_attention(grouped, k, v, visible, scale=scale).flatten(0, 1)[None]
+    # The kernels that take a mask take no grouped heads. They get copies: CUDA's misreads a broadcast head.
+    k, v = (tensor[:, :, begin:end].repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    return scaled_dot_product_attention(part, k, v, visible, scale=scale)

@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from checkpoints import make_tokenizer, write_model
-from emulator import AMPERE, EmulatedBackend
+from emulator import EmulatedBackend
 from hypothesis import settings
 
 import monokernel
 from monokernel.backends.cpu import CpuBackend
+from monokernel.backends.nvidia_source import AMPERE
 from monokernel.checkpoint import open_checkpoint
 from monokernel.memory import Storage
 

@@ -33,7 +33,6 @@ CARDS = {
         Card("RTX 5090", "sm_120", 170, 99 * KB, 96 * MB, bulk_copies=True, bytes_per_cycle=5),
     ]
 }
-AMPERE = {"bulk_copies": False, "shared_bytes": 99 * KB}
 SEEDS = itertools.count()
 
 

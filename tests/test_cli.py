@@ -105,9 +105,11 @@ def test_bench_of_a_shape(run, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bench_of_a_checkpoint(run, chat_folder, device):
-    status, out, _ = run("bench", chat_folder, "--device", device, "--tokens", 16, "--repeats", 1, "--peers")
+    status, out, _ = run(
+        "bench", chat_folder, "--device", device, "--prompt-tokens", 8, 300, "--tokens", 16, "--repeats", 1, "--peers"
+    )
     assert status == 0
-    assert re.search(r"^monokernel, greedy +[\d,.]+ +[\d,.]+ ms", out, re.MULTILINE)
+    assert re.search(r"^ +300  monokernel, greedy +[\d,.]+ +\S+ +[\d,.]+ ms +[\d,.]+ ms$", out, re.MULTILINE)
 
 
 def test_bench_times_nothing_when_the_logits_are_wrong(run, folder, monkeypatch):

@@ -1,6 +1,7 @@
 """The NVIDIA kernel through the product's own compile path. This needs NVRTC, and no GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from emulator import CARDS
 from monokernel import DeviceError
 from monokernel._core import Format
 from monokernel.backends import nvrtc
-from monokernel.backends.nvidia_source import kernel_source
+from monokernel.backends.nvidia_source import AMPERE, kernel_source
 from monokernel.backends.nvrtc import Cubin
 from monokernel.bench.shapes import SHAPES, shape_config
-from monokernel.checkpoint import describe
+from monokernel.checkpoint import describe, open_checkpoint
 from monokernel.plan import make_plan
 
 PACKED, BF16, FLOAT16 = (1 << format.value for format in (Format.PACKED, Format.BF16, Format.FLOAT16))
@@ -45,6 +46,19 @@ def test_no_spills(name, target, fields, monkeypatch):
     assert "warning" not in log
     # The step and the chores, and nothing that was left as a call.
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * 2
+
+
+@pytest.mark.parametrize("case", ["mistral", "qwen2", "wide-ffn"])
+def test_awkward_shapes_compile_as_a_lesser_card(case_folder, case):
+    shape, card = open_checkpoint(case_folder(case)).description.shape(), replace(CARDS["sm_90"], **AMPERE)
+    shape.formats, shape.splits = PACKED | FLOAT16, card.attention_splits(shape.kv_heads)
+    source = kernel_source(shape, torch.from_numpy(make_plan(shape, card.multiprocessors, True)), card)
+    assert nvrtc.compile_source(source, card.architecture)[1] == ""
+
+
+def test_an_empty_log_is_not_written_over_a_shared_object():
+    nvrtc.compile_source(TRIVIAL % 1, "sm_90")
+    assert bytes([32])[0] == 32
 
 
 def test_the_cache(tmp_path, monkeypatch):

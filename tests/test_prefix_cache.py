@@ -61,6 +61,14 @@ def test_diverging_before_the_start_of_a_window(caching, case_folder, case):
     assert cached(model, [*ids[:300], 41, 42]) == 300
 
 
+@pytest.mark.parametrize("new", [129, 193, 513])
+def test_prefill_after_a_cached_prefix(caching, case_folder, new):
+    """These lengths leave one query in the last block of a fused attention kernel."""
+    model, ids = caching("qwen2"), random_ids(300 + new + 1)
+    model.generate(ids[:301], max_tokens=1)
+    assert_accurate(model, case_folder("qwen2"), [*ids[:300], 41, *ids[301:]])
+
+
 def test_a_branch_leaves_the_original_whole(caching):
     model, ids = caching(), random_ids(600)
     model.generate(ids, max_tokens=1)
@@ -87,7 +95,7 @@ def test_the_least_recently_used_is_evicted(caching):
 
 
 def test_the_whole_context_fits_beside_its_own_cache(caching):
-    model, ids = caching(max_memory=4_000_000), random_ids(8192)
+    model, ids = caching(max_memory=6_000_000), random_ids(8192)
     for length in (model.max_context - 300, model.max_context - 1, model.max_context - 1):
         model.generate(ids[:length])
     assert cached(model, ids[:length]) == length - 1

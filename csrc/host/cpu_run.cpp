@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "host/threads.h"
 #include "platform/cpu/scratch.h"
 
 namespace mk {
@@ -48,7 +47,9 @@ Target find_target(const std::string& name) {
 
 void run_cpu_chore(const Chore& chore, const std::string& target, int threads) {
   const auto run = find_target(target).run_gang;
-  in_parallel(threads, [&](int index) { run(chore, index, threads); });
+  // These are PyTorch's own threads. They spin between its products, and would take the cores from any others.
+#pragma omp parallel for num_threads(threads)
+  for (int index = 0; index < threads; ++index) run(chore, index, threads);
 }
 
 std::vector<std::string> cpu_targets() {

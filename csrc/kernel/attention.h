@@ -95,13 +95,14 @@ MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, i
     const int query = reader.query(i);
     const int own_position = query < task.queries ? scope.extent.fresh + task.row(shape, query) : -1;
     float* scores = reader.scores[i];
-    MK_UNROLL
+    MK_SIMD
     for (int j = 0; j < Reader::kScores; ++j) {
       const u32 age = own_position - (first_position + reader.offset(j));
       scores[j] = age < u32(scope.window) ? scores[j] : minus_infinity();
     }
     const float block_peak = fold<Reader::kScores>(scores, [](float a, float b) { return greater(a, b); });
     const float peak = greater(reader.peak[i], reader.greatest(block_peak));
+    MK_SIMD
     for (int j = 0; j < Reader::kScores; ++j) scores[j] = exponential(scores[j] - peak);
     reader.keep[i] = exponential(reader.peak[i] - peak);
     reader.peak[i] = peak;
@@ -136,8 +137,7 @@ MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, co
   // The first block is on its way before the wait for the queries, and the next is always on its way to the cache.
   const u8* block = address(position);
   reader.prefetch(block);
-  reader.fetch(block, position);
-  reader.prefetch(address(after(position)));
+  reader.fetch(block, position, address(after(position)));
   stage_heads(worker, pass, opaque(scope.layer), task, reader.staging());
   reader.start();
   while (position < extent.end) {
@@ -146,8 +146,7 @@ MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, co
     reader.add(position);
     position = after(position);
     if (position >= extent.end) break;
-    reader.fetch(address(position), position);
-    reader.prefetch(address(after(position)));
+    reader.fetch(address(position), position, address(after(position)));
   }
 
   // The loop above needs the registers, so nothing of what follows may be worked out ahead of it.

@@ -4,8 +4,10 @@
 #define MK_INLINE inline __attribute__((always_inline))
 #ifdef __CUDACC__
 #define MK_UNROLL _Pragma("unroll")
+#define MK_SIMD MK_UNROLL
 #else
 #define MK_UNROLL _Pragma("GCC unroll 16")
+#define MK_SIMD _Pragma("omp simd")
 #endif
 
 namespace mk {

@@ -119,12 +119,12 @@ MK_INLINE void gate(const Crew& crew, const Chore& chore) {
   crew.each_thread(chore.count * pieces, [&](int item) {
     const int token = item / pieces, output = item % pieces * 16;
     const Eight a = y.at(token, output), b = y.at(token, output + 8);
-    const auto four = [](Quad first, Quad second) {
-      const Quad gates = {{first[0], first[2], second[0], second[2]}},
-                 ups = {{first[1], first[3], second[1], second[3]}};
-      return quad_of([&](int i) { return gated(gates[i], ups[i]); });
-    };
-    write(static_cast<T*>(chore.out) + u64(item) * 8, {four(a.even, b.even), four(a.odd, b.odd)});
+    // The outputs go gate, gate, up, up. Here the even activations come first.
+    const float gates[8] = {a.even[0], a.even[2], b.even[0], b.even[2], a.odd[0], a.odd[2], b.odd[0], b.odd[2]};
+    float values[8] = {a.even[1], a.even[3], b.even[1], b.even[3], a.odd[1], a.odd[3], b.odd[1], b.odd[3]};
+    MK_SIMD
+    for (int i = 0; i < 8; ++i) values[i] = gated(gates[i], values[i]);
+    write(static_cast<T*>(chore.out) + u64(item) * 8, bit_cast<Eight>(values));
   });
 }
 
@@ -150,6 +150,9 @@ MK_INLINE void rotate(const Crew& crew, const Chore& chore) {
       if (is_key) {
         u8* block = kv_block(shape, chore.sequence, chore.layer, index - shape.heads, position);
         const Eight value = piece_of(index + shape.kv_heads, piece);
+        // FP8 would hide a NaN from the residual stream, which the host checks.
+        if (shape.fp8_cache && !is_finite(total(head.even[i] + head.odd[i] + value.even + value.odd)))
+          chore.residual[u64(token) * shape.stream_width()] = minus_infinity();
         store_piece(shape, block, false, offset, piece, to_piece(shape, head.even[i], head.odd[i]));
         store_piece(shape, block, true, offset, piece, to_piece(shape, value.even, value.odd));
       } else if (in_head(shape, piece)) {

@@ -25,7 +25,11 @@ def read_card(index: int) -> Card:
     device = check(driver.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        return int(check(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+        return int(
+            check(
+                driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+            )
+        )
 
     name = torch.cuda.get_device_name(index)
     major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")

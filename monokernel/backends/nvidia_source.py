@@ -9,6 +9,8 @@ from monokernel._core import Shape, Stage
 # The generated source checks these against the headers.
 BLOCK_THREADS, CREW_THREADS, CREW_BLOCKS = 320, 256, 3
 MOST_SPLITS = 64
+# Fields of a Card that make any GPU run as a consumer Ampere card does.
+AMPERE = {"bulk_copies": False, "shared_bytes": 99 * 1024}
 SHAPE_FIELDS = [name for name, member in vars(Shape).items() if isinstance(member, property) and member.fset]
 
 

@@ -53,14 +53,14 @@ def compile_source(source: str, architecture: str, extra_flags: Sequence[str] = 
     try:
         flags = [flag.encode() for flag in (*FLAGS, f"-arch={architecture}", *extra_flags)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        raw_log = b" " * check(nvrtc.nvrtcGetProgramLogSize(program))
+        raw_log = bytearray(check(nvrtc.nvrtcGetProgramLogSize(program)))
         check(nvrtc.nvrtcGetProgramLog(program, raw_log))
         log = raw_log.rstrip(b"\0").decode()
         if status:
             raise DeviceError(f"NVRTC {version()} could not compile the kernel for {architecture}:\n{log}")
-        cubin = b" " * check(nvrtc.nvrtcGetCUBINSize(program))
+        cubin = bytearray(check(nvrtc.nvrtcGetCUBINSize(program)))
         check(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin, log
+        return bytes(cubin), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

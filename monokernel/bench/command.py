@@ -5,7 +5,7 @@ import gc
 import json
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,22 +24,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "models", nargs="+", metavar="model", help=f"a checkpoint, or a shape with random weights: {shapes}"
     )
-    parser.add_argument("--prompt-tokens", type=int, default=32, help="default: 32")
+    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[32], help="one or more lengths; default: 32")
     parser.add_argument("--tokens", type=int, default=128, help="in the reply; default: 128")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown; default: 3")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: transformers, and torch.compile on a GPU")
+    parser.add_argument("--as-ampere", action="store_true", help="use no bulk copies and 99 KB of shared memory")
     parser.add_argument("--json", action="store_true", help="print JSON and no table")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.prompt_tokens < 1 or arguments.tokens < 2 or arguments.repeats < 1:
+    if min(arguments.prompt_tokens) < 1 or arguments.tokens < 2 or arguments.repeats < 1:
         raise ValueError("a benchmark needs at least 1 prompt token, 2 reply tokens and 1 repeat")
     backend = choose_backend(arguments.device)
     device, on_gpu = backend.device, backend.device.type != "cpu"
     peers = list(PEERS[: 1 + on_gpu]) if arguments.peers is None else arguments.peers
     if "llama.cpp" in peers and (on_gpu or not (find_spec("llama_cpp") and find_spec("gguf"))):
         raise ValueError("the llama.cpp peer needs --device cpu, and `pip install llama-cpp-python gguf`")
-    setup = Setup(str(device), arguments.weights, arguments.prompt_tokens, arguments.tokens, arguments.repeats, peers)
+    if arguments.as_ampere and not on_gpu:
+        raise ValueError("--as-ampere needs a GPU")
+    given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
+    setup = Setup(**given | {"device": str(device), "peers": peers})
     transformers_logging.disable_progress_bar()
 
     bandwidth = read_bandwidth(device)
@@ -48,35 +52,34 @@ def run(arguments: argparse.Namespace) -> None:
             f"reads {bandwidth / 1e9:,.1f} GB/s" if bandwidth else "install monokernel[bench] to see its bandwidth"
         )
         print(f"{backend.describe()}; {ceiling}")
-        print(f"{setup.prompt_tokens} tokens in and {setup.tokens} out, median of {setup.repeats}", flush=True)
+        print(f"Replies of {setup.tokens} tokens, median of {setup.repeats}", flush=True)
     results = []
     for label in arguments.models:
         with tempfile.TemporaryDirectory(prefix="monokernel-bench-") as scratch:
             if label in SHAPES:
                 print(f"Writing random weights for {label}", file=sys.stderr)
                 write_checkpoint(shape_config(label), Path(scratch), device)
-            results.append(measure(label, scratch if label in SHAPES else label, setup, Path(scratch)))
+            results.append(measure(label, scratch if label in SHAPES else label, setup, bandwidth, Path(scratch)))
         gc.collect()  # the peers' weights sit in reference cycles
         if not arguments.json:
-            print(_table(results[-1], bandwidth), flush=True)
+            print(_table(results[-1]), flush=True)
     if arguments.json:
         versions = {name: version(name) for name in ("monokernel", "torch", "transformers")}
         report = {"hardware": backend.describe(), "versions": versions, "read_bandwidth": bandwidth, **asdict(setup)}
-        records = [asdict(result) for result in results]
-        for row in (row for record in records for row in record["rows"]):
-            row["bandwidth_share"] = bandwidth and row["tokens_per_second"] * row["bytes_per_token"] / bandwidth
-        print(json.dumps(report | {"results": records}, indent=2))
+        print(json.dumps(report | {"results": list(map(asdict, results))}, indent=2))
 
 
-def _table(result: Result, bandwidth: float | None) -> str:
+def _table(result: Result) -> str:
     peak = f", peaking at {gigabytes(result.peak_load_bytes)}" if result.peak_load_bytes else ""
     lines = [
         f"\n{result.model}: {gigabytes(result.weight_bytes)} loaded in {result.load_seconds:.1f} s{peak}",
         f"logit error {result.logit_error:.2%}, against {result.bf16_logit_error:.2%} for transformers in bfloat16",
-        f"{'':34}{'tokens/s':>10}{'first token':>14}{'of bandwidth':>14}",
+        f"{'prompt':>7}  {'':34}{'tokens/s':>10}{'of bandwidth':>14}{'first token':>14}{'when cached':>14}",
     ]
     for row in result.rows:
-        first = "-" if row.time_to_first_token is None else f"{1000 * row.time_to_first_token:,.1f} ms"
-        share = f"{row.tokens_per_second * row.bytes_per_token / bandwidth:.0%}" if bandwidth else "-"
-        lines.append(f"{row.engine:34}{row.tokens_per_second:>10,.1f}{first:>14}{share:>14}")
+        firsts = (row.time_to_first_token, row.cached_time_to_first_token)
+        cells = ["-" if row.bandwidth_share is None else f"{row.bandwidth_share:.0%}"]
+        cells += ["-" if seconds is None else f"{1000 * seconds:,.1f} ms" for seconds in firsts]
+        start = f"{row.prompt_tokens:>7,}  {row.engine:34}{row.tokens_per_second:>10,.1f}"
+        lines.append(start + "".join(f"{cell:>14}" for cell in cells))
     return "\n".join(lines)

@@ -51,8 +51,8 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
 class LlamaCppDecoder:
     """Calls llama_decode directly, and takes the argmax in NumPy, to leave out the binding's own sampling."""
 
-    def __init__(self, checkpoint: Checkpoint, scratch: Path, positions: int) -> None:
-        path, threads = scratch / "model.gguf", torch.get_num_threads()
+    def __init__(self, checkpoint: Checkpoint, path: Path, positions: int) -> None:
+        threads = torch.get_num_threads()
         write_gguf(checkpoint, path)
         self._vocabulary = checkpoint.description.vocabulary
         self._llama = llama_cpp.Llama(

@@ -3,22 +3,24 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
+from monokernel.backends.nvidia_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
 from monokernel.bench.compiled_peer import CompiledDecoder
 from monokernel.bench.timing import Decoder, Timing
 from monokernel.checkpoint import Checkpoint, open_checkpoint
 from monokernel.errors import KernelError
+from monokernel.memory import Storage
 from monokernel.model import Model, load
 
-PEERS = ("transformers", "torch.compile", "llama.cpp")
+PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32")
 SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "temperature 1": {"temperature": 1},
@@ -35,15 +37,18 @@ PLAIN: dict[str, Any] = {
     "speculate": False,
 }
 CHECKED_TOKENS = 64
-# A peer whose last logits are this far from float32 is computing something else.
-PEER_ERROR = 0.25
+FOLLOW_UP_TOKENS = 20
+# Logits this far from float32 are those of something else.
+GROSS_ERROR = 0.25
 
 
 @dataclass(frozen=True)
 class Setup:
     device: str
     weights: Any
-    prompt_tokens: int
+    kv_cache: Any
+    as_ampere: bool
+    prompt_tokens: list[int]
     tokens: int
     repeats: int
     peers: list[str]
@@ -52,9 +57,12 @@ class Setup:
 @dataclass(frozen=True)
 class Row:
     engine: str
+    prompt_tokens: int
     tokens_per_second: float
     time_to_first_token: float | None
-    bytes_per_token: int
+    cached_time_to_first_token: float | None
+    bytes_per_token: int  # of weights and KV entries
+    bandwidth_share: float | None
 
 
 @dataclass(frozen=True)
@@ -68,92 +76,105 @@ class Result:
     rows: list[Row]
 
 
-def measure(label: str, name: str, setup: Setup, scratch: Path) -> Result:
+def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratch: Path) -> Result:
     checkpoint = open_checkpoint(name)  # any download happens here, untimed
     on_gpu = setup.device != "cpu"
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(setup.device)
     start = time.perf_counter()
-    with load(name, setup.device, setup.weights) as model:
+    with _load(name, setup) as model:
         load_seconds = time.perf_counter() - start
         peak = torch.cuda.max_memory_reserved(setup.device) if on_gpu else None
-        if setup.prompt_tokens + setup.tokens > model.max_context:
+        if max(setup.prompt_tokens) + max(setup.tokens, FOLLOW_UP_TOKENS + 1) > model.max_context:
             raise ValueError(f"the prompt and the reply need more than {label}'s context of {model.max_context}")
-        generator = random.Random(0)
-
-        def new_prompt(length: int) -> list[int]:
-            return generator.choices(range(checkpoint.description.vocabulary), k=length)
-
-        ids = new_prompt(min(CHECKED_TOKENS, setup.prompt_tokens + setup.tokens))
-        bf16, reference = _reference(checkpoint, model.device, ids)
-        ratio = reference.ratio(model.logits(ids))
-        if not ratio <= PROMISED_RATIO:
+        trial = _Trial(checkpoint, model, setup, scratch)
+        ratio = trial.reference.ratio(model.logits(trial.checked_ids))
+        # An FP8 cache is allowed to cost accuracy, but not all of it.
+        if not (
+            ratio <= PROMISED_RATIO or (setup.kv_cache == "fp8" and ratio * trial.reference.bf16_error <= GROSS_ERROR)
+        ):
             raise KernelError(f"{label}'s logits have {ratio:.2f} times the error of transformers in bfloat16")
+        rows = [row for length in setup.prompt_tokens for row in trial.rows(length, bandwidth)]
+        errors = (ratio * trial.reference.bf16_error, trial.reference.bf16_error)
+        return Result(label, load_seconds, model.engine.weights.nbytes, peak, *errors, rows)
 
-        weights, plain_bytes = model.engine.weights, _plain_bytes(checkpoint)
-        engines = {f"monokernel, {how}": _decoder(model, options) for how, options in SAMPLERS.items()}
+
+def _load(name: str, setup: Setup) -> Model:
+    if not setup.as_ampere:
+        return load(name, setup.device, setup.weights, kv_cache=setup.kv_cache)
+    from monokernel.backends.cuda import CudaBackend
+
+    storage = Storage(packed=setup.weights == "auto", fp8_cache=setup.kv_cache == "fp8")
+    return Model(open_checkpoint(name), CudaBackend(torch.device(setup.device).index, **AMPERE), storage)
+
+
+class _Trial:
+    def __init__(self, checkpoint: Checkpoint, model: Model, setup: Setup, scratch: Path) -> None:
+        self._checkpoint, self._model, self._setup, self._scratch = checkpoint, model, setup, scratch
+        self._random = random.Random(0)
+        self.checked_ids = self._prompt(min(CHECKED_TOKENS, min(setup.prompt_tokens) + setup.tokens))
+        bf16, dtype = self._transformers(torch.bfloat16), checkpoint.tensors.dtype(checkpoint.description.embedding)
+        self.reference = Reference.of(
+            bf16 if dtype == torch.bfloat16 else self._transformers(dtype), bf16, self.checked_ids
+        )
+        self._engines = {f"monokernel, {how}": self._decoder(options) for how, options in SAMPLERS.items()}
         if "transformers" in setup.peers:
-            engines["transformers"] = transformers_peer.decoder(bf16)
-        del bf16
-        engines |= _other_peers(checkpoint, model.device, setup, scratch, ids, reference)
-        rows = [
-            Row(engine, *timing, plain_bytes if engine in PEERS else weights.bytes_per_token)
-            for engine, timing in _time(engines, setup, new_prompt).items()
+            self._engines["transformers"] = transformers_peer.decoder(bf16)
+        if "transformers-float32" in setup.peers:
+            self._engines["transformers-float32"] = transformers_peer.decoder(self._transformers(torch.float32))
+
+    def rows(self, length: int, bandwidth: float | None) -> list[Row]:
+        """Medians. The engines take turns, so a machine whose speed drifts is fair to all. Every prompt is new."""
+        setup = self._setup
+        engines = self._engines | self._peers_of_fixed_size(length + setup.tokens)
+        for decode in engines.values():
+            decode(self._prompt(length), min(setup.tokens, 8))
+        rounds = [
+            [decode(self._prompt(length), setup.tokens) for decode in engines.values()] for _ in range(setup.repeats)
         ]
-        error = ratio * reference.bf16_error
-        return Result(label, load_seconds, weights.nbytes, peak, error, reference.bf16_error, rows)
+        rows = []
+        for engine, timings in zip(engines, zip(*rounds, strict=True), strict=True):
+            columns = zip(*map(astuple, timings), strict=True)
+            timing = Timing(*(None if None in column else statistics.median(column) for column in columns))  # type: ignore[arg-type]
+            size = self._bytes_per_token(engine, length + setup.tokens // 2)
+            share = timing.tokens_per_second * size / bandwidth if bandwidth else None
+            rows.append(Row(engine, length, **asdict(timing), bytes_per_token=size, bandwidth_share=share))
+        return rows
 
+    def _prompt(self, length: int) -> list[int]:
+        return self._random.choices(range(self._checkpoint.description.vocabulary), k=length)
 
-def _reference(checkpoint: Checkpoint, device: torch.device, ids: list[int]) -> tuple[Any, Reference]:
-    folder, dtype = checkpoint.files.folder, checkpoint.tensors.dtype(checkpoint.description.embedding)
-    bf16 = load_reference(folder, torch.bfloat16, device)
-    return bf16, Reference.of(bf16 if dtype == torch.bfloat16 else load_reference(folder, dtype, device), bf16, ids)
+    def _transformers(self, dtype: torch.dtype) -> PreTrainedModel:
+        return load_reference(self._checkpoint.files.folder, dtype, self._model.device)
 
+    def _decoder(self, options: dict[str, Any]) -> Decoder:
+        def decode(prompt: list[int], tokens: int) -> Timing:
+            stats = self._model.generate(prompt, max_tokens=tokens, **PLAIN | options).stats
+            again = self._model.generate(prompt + self._prompt(FOLLOW_UP_TOKENS), max_tokens=1, **PLAIN | options).stats
+            return Timing(stats.tokens_per_second, stats.time_to_first_token, again.time_to_first_token)
 
-def _plain_bytes(checkpoint: Checkpoint) -> int:
-    return sum(2 * outputs * inputs for outputs, inputs in checkpoint.description.linears().values())
+        return decode
 
+    def _peers_of_fixed_size(self, positions: int) -> dict[str, Any]:
+        peers: dict[str, Any] = {}
+        if "torch.compile" in self._setup.peers:
+            peers["torch.compile"] = CompiledDecoder(self._checkpoint, self._model.device, positions)
+        if "llama.cpp" in self._setup.peers:
+            from monokernel.bench.llama_cpp_peer import LlamaCppDecoder
 
-def _decoder(model: Model, options: dict[str, Any]) -> Decoder:
-    def decode(prompt: list[int], tokens: int) -> Timing:
-        stats = model.generate(prompt, max_tokens=tokens, **PLAIN | options).stats
-        return Timing(stats.tokens_per_second, stats.time_to_first_token)
+            peers["llama.cpp"] = LlamaCppDecoder(self._checkpoint, self._scratch / f"{positions}.gguf", positions)
+        for name, peer in peers.items():
+            if not (error := relative_error(peer.feed(self.checked_ids), self.reference.exact[-1])) <= GROSS_ERROR:
+                raise ValueError(f"the {name} peer's logits are {error:.0%} from float32, so it is not timed")
+        return peers
 
-    return decode
-
-
-def _other_peers(
-    checkpoint: Checkpoint, device: torch.device, setup: Setup, scratch: Path, ids: list[int], reference: Reference
-) -> dict[str, Any]:
-    peers: dict[str, Any] = {}
-    positions = setup.prompt_tokens + setup.tokens
-    if "torch.compile" in setup.peers:
-        peers["torch.compile"] = CompiledDecoder(checkpoint, device, positions)
-    if "llama.cpp" in setup.peers:
-        from monokernel.bench.llama_cpp_peer import LlamaCppDecoder
-
-        peers["llama.cpp"] = LlamaCppDecoder(checkpoint, scratch, positions)
-    for name, peer in peers.items():
-        if not (error := relative_error(peer.feed(ids), reference.exact[-1])) <= PEER_ERROR:
-            raise ValueError(f"the {name} peer's logits are {error:.0%} from float32, so it is not timed")
-    return peers
-
-
-def _time(
-    engines: dict[str, Decoder], setup: Setup, new_prompt: Callable[[int], list[int]]
-) -> dict[str, tuple[float, float | None]]:
-    """Medians. The engines take turns, so a machine whose speed drifts is fair to all. No prompt is used twice."""
-    for decode in engines.values():
-        decode(new_prompt(setup.prompt_tokens), min(setup.tokens, 8))
-    runs: dict[str, list[Timing]] = {engine: [] for engine in engines}
-    for _ in range(setup.repeats):
-        for engine, decode in engines.items():
-            runs[engine].append(decode(new_prompt(setup.prompt_tokens), setup.tokens))
-
-    def medians(timings: list[Timing]) -> tuple[float, float | None]:
-        firsts = [timing.time_to_first_token for timing in timings if timing.time_to_first_token is not None]
-        rate = statistics.median(timing.tokens_per_second for timing in timings)
-        return rate, statistics.median(firsts) if firsts else None
-
-    return {engine: medians(timings) for engine, timings in runs.items()}
+    def _bytes_per_token(self, engine: str, position: int) -> int:
+        model, weights = self._checkpoint.description, self._model.engine.weights
+        entries = (
+            2 * model.kv_heads * model.head_dim * sum(min(window or position, position) for window in weights.windows)
+        )
+        if engine not in PEERS:
+            return weights.bytes_per_token + entries * (1 if weights.shape.fp8_cache else 2)
+        elements = entries + sum(outputs * inputs for outputs, inputs in model.linears().values())
+        return elements * (4 if engine == "transformers-float32" else 2)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class Timing:
     tokens_per_second: float
     time_to_first_token: float | None  # None where the engine has no prefill of its own
+    cached_time_to_first_token: float | None = None  # for the same prompt again, with a few more tokens
 
     @classmethod
     def of(cls, start: float | None, arrivals: Sequence[float]) -> "Timing":

@@ -1,4 +1,4 @@
-"""transformers' own generate(), in bfloat16."""
+"""transformers' own generate()."""
 
 import time
 

@@ -1,5 +1,5 @@
 # The same stage tests run on the CPU platform, under sanitizers, and on the NVIDIA platform in the emulator.
-set(cases embedding qkv attention output gate_up down head weights rows sampler fp8 noise stall)
+set(cases embedding qkv attention output gate_up down head weights rows sampler exponential fp8 noise stall)
 
 function(add_stage_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OPTIONS;CASES")

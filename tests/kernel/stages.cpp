@@ -196,6 +196,12 @@ void test_sampler() {
   }
 }
 
+void test_exponential() {
+  for (float x = -86.9f; x < 88; x += 0.0137f) expect_close({exponential(x)}, {std::exp(double(x))}, 3e-7, 0);
+  expect(exponential(0) == 1 && exponential(-INFINITY) == 0 && exponential(-kLargestFloat) == 0, "the low end");
+  expect(exponential(1e9f) == INFINITY && std::isnan(exponential(NAN)), "the high end");
+}
+
 void test_fp8() {
   const auto value = [](u32 code) { return code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10); };
   for (u32 code = 0; code < 127; ++code) {
@@ -264,6 +270,7 @@ const std::map<std::string, std::function<void()>> kTests = {
     {"weights", test_weights},
     {"rows", test_rows},
     {"sampler", test_sampler},
+    {"exponential", test_exponential},
     {"fp8", test_fp8},
     {"noise", test_noise},
     {"stall", test_stall},

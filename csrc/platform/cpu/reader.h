@@ -18,7 +18,11 @@ class Reader {
   float keep[kMaxQueries];
 
   MK_INLINE Reader(Worker& worker, const Extent& extent, int queries)
-      : shape_(worker.shape()), extent_(extent), queries_(queries), pairs_(shape_.cache_width() / 2) {
+      : shape_(worker.shape()),
+        extent_(extent),
+        queries_(queries),
+        pairs_(shape_.cache_width() / 2),
+        pair_bytes_(2 * shape_.cache_element_bytes()) {
     for (int query = 0; query < queries; ++query) {
       peak[query] = -kLargestFloat, mass[query] = 0;
       for (int pair = 0; pair < pairs_; ++pair) sums_[query][0][pair] = sums_[query][1][pair] = 0;
@@ -45,7 +49,7 @@ class Reader {
   MK_INLINE void prefetch(const u8* block) const {
     for (int at = 0; block && at < shape_.block_bytes(); at += kLineBytes) __builtin_prefetch(block + at);
   }
-  MK_INLINE void fetch(const u8* block, int) { block_ = block; }
+  MK_INLINE void fetch(const u8* block, int, const u8* next) { block_ = block, next_ = next ? next : block; }
 
   MK_INLINE void score(int position) {
     const bool whole = extent_.cached(position) && extent_.cached(position + kBlockPositions - 1);
@@ -101,9 +105,11 @@ class Reader {
 
   // sums[query][parity] += pairs[step] x factor(query, step, parity), over `steps` vectors of bf16 pairs.
   template <int kCount, class Factor>
-  static MK_INLINE void accumulate(Floats (&sums)[kCount][2], const u32* pairs, int stride, int steps, Factor factor) {
+  MK_INLINE void accumulate(Floats (&sums)[kCount][2], const u32* pairs, int stride, int steps, Factor factor) {
 #pragma GCC unroll 2
     for (int step = 0; step < steps; ++step) {
+      // The next block is asked for as this one is read. All at once, the requests would stall the core.
+      __builtin_prefetch(next_ + (pairs + step * stride - current_) * pair_bytes_);
       const Bits bits = load_as<Bits>(pairs + step * stride);
       const Floats even = Floats(bits << 16), odd = Floats(bits & 0xffff0000u);
       MK_UNROLL
@@ -144,7 +150,9 @@ class Reader {
   Extent extent_;
   int queries_;
   int pairs_;
+  int pair_bytes_;
   const u8* block_;
+  const u8* next_;
   const u32* current_;
   Words staged_[Staging::vectors() * kMaxHeadDim / 8];
   alignas(kLineBytes) float widened_[kMaxQueries][kMaxHeadDim];

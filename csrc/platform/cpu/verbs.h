@@ -8,8 +8,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include <initializer_list>
-
 #include "kernel/base.h"
 
 namespace mk {
@@ -25,16 +23,17 @@ MK_INLINE float madd(float a, float b, float c) {
 }
 MK_INLINE float quotient(float a, float b) { return a / b; }
 
-// Within 2 units in the last place, in a form that compilers vectorise: 2^n times a series in the remainder. It is
-// exactly 1 at 0, and exactly 0 below the normal range.
+// 2^n times a series in the remainder, to within float32's rounding. It is exactly 1 at 0, 0 below -87 and infinite
+// above 88. Those ends are masks and not branches, so that a loop of it vectorises.
 MK_INLINE float exponential(float x) {
   constexpr float kRounder = 0x1.8p23f;
-  const float shifted = madd(greater(lesser(x, 88.f), -88.f), 1.442695041f, kRounder), n = shifted - kRounder;
+  const float shifted = madd(x, 1.442695041f, kRounder), n = shifted - kRounder;
   const float r = madd(n, -1.428606765e-6f, madd(n, -0.693145751953125f, x));
-  float series = 1 / 5040.f;
-  for (float term : {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f}) series = madd(series, r, term);
-  const float result = series * bit_cast<float>((bit_cast<u32>(shifted) + 127) << 23);
-  return x < -87.f ? 0.f : x > 88.f ? INFINITY : result;
+  const float tail = madd(madd(madd(1 / 5040.f, r, 1 / 720.f), r, 1 / 120.f), r, 1 / 24.f);
+  const float series = madd(madd(madd(madd(tail, r, 1 / 6.f), r, 0.5f), r, 1.f), r, 1.f);
+  const u32 bits = bit_cast<u32>(series * bit_cast<float>((bit_cast<u32>(shifted) + 127) << 23));
+  const u32 below = -u32(x < -87.f), above = -u32(x > 88.f);
+  return bit_cast<float>((bits & ~(below | above)) | (above & 0x7f800000u));
 }
 
 MK_INLINE float logarithm(float x) { return logf(x); }

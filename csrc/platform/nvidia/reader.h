@@ -61,10 +61,11 @@ class Reader {
     }
   }
 
-  MK_INLINE void fetch(const u8* block, int position) {
+  MK_INLINE void fetch(const u8* block, int position, const u8* next) {
     from_ = opaque(block + worker_.lane() * kPieceBytes);
     load<false>(keys_, 0, kLoads, position);
     load<true>(values_, 0, kEarlyValues, position);
+    prefetch(next);
   }
 
   MK_INLINE void score(int position) {
