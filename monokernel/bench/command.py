@@ -5,7 +5,7 @@ import gc
 import json
 import sys
 import tempfile
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.as_ampere and not on_gpu:
         raise ValueError("--as-ampere needs a GPU")
     given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
-    setup = Setup(**given | {"device": str(device), "peers": peers})
+    setup = replace(Setup(**given), device=str(device), peers=peers)
     transformers_logging.disable_progress_bar()
 
     bandwidth = read_bandwidth(device)
