@@ -39,7 +39,7 @@ def _fastest(run: Callable[[], object], repeats: int = 5) -> float:
 
 def _on_cpu() -> float:
     data = HugePageArena(2**30).stage(2**30).fill_(1).numpy()
-    return data.nbytes / _fastest(lambda: _core.read_memory(data, torch.get_num_threads()))
+    return data.nbytes / _fastest(lambda: _core.read_memory(data, torch.get_num_threads()), repeats=40)
 
 
 def _on_gpu(device: torch.device) -> float | None:
