@@ -18,6 +18,22 @@ namespace {
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 
+// Python ends a daemon thread that asks for the GIL during exit by unwinding it, which would abort the process here.
+// Such a thread sleeps until the process is gone.
+class WithoutGil {
+ public:
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 // A plain struct of the kernel. It is made from keywords, its pointers are addresses, and bytes() gives its memory.
 template <class T>
 class Record : public py::class_<T> {
@@ -67,7 +83,7 @@ std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Arr
 
   u8* to = tiles.mutable_data();
   const auto notes = [&] {
-    py::gil_scoped_release unlocked;
+    WithoutGil unlocked;
     return host::pack(source, format, pair_position(layout), to, threads);
   }();
   if (!notes) return std::nullopt;
@@ -78,7 +94,7 @@ std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Arr
 std::vector<u32> read_reply(const Array<u32>& reply, int first, bool polls) {
   using namespace std::chrono_literals;
   const u32 *next = reply.data(first), *end = reply.data() + reply.size();
-  py::gil_scoped_release unlocked;
+  WithoutGil unlocked;
   std::vector<u32> words;
   // Short enough for Python to notice Ctrl-C at once.
   if (host::await_word(next, polls, 50ms))
@@ -255,9 +271,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("read_memory",
              [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
   module.def("cpu_targets", host::cpu_targets);
-  module.def("run_cpu_chore", host::run_cpu_chore, py::call_guard<py::gil_scoped_release>());
+  module.def("run_cpu_chore", host::run_cpu_chore, py::call_guard<WithoutGil>());
   py::class_<host::CpuRun>(module, "CpuRun")
       .def(py::init<const Launch&, const std::string&>())
       .def("finished", &host::CpuRun::finished)
-      .def("join", &host::CpuRun::join, py::call_guard<py::gil_scoped_release>());
+      .def("join", &host::CpuRun::join, py::call_guard<WithoutGil>());
 }

@@ -52,6 +52,7 @@ def llama_like(
         )
 
     head_dim = fields.get("head_dim") or config.hidden_size // max(config.num_attention_heads, 1)
+    rope = Rope.from_config(config, head_dim)
     return Description(
         hidden=config.hidden_size,
         ffn=config.intermediate_size,
@@ -59,10 +60,10 @@ def llama_like(
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         vocabulary=config.vocab_size,
-        max_context=config.max_position_embeddings,
+        max_context=max(config.max_position_embeddings, rope.context),
         window=window,
         norm_epsilon=config.rms_norm_eps,
-        rope=Rope.from_config(config, head_dim),
+        rope=rope,
         embedding="model.embed_tokens.weight",
         layers=tuple(map(layer, range(config.num_hidden_layers))),
         final_norm="model.norm.weight",

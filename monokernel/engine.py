@@ -1,11 +1,12 @@
-"""Runs requests on one model, in token ids. One launch or one chunk of prefill at a time has the device."""
+"""Runs requests on one model, in token ids. One prefill or one launch at a time has the device."""
 
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 
@@ -31,6 +32,7 @@ SELF_CHECK_ERROR = 0.25
 
 
 class Engine:
+    @torch.inference_mode(False)  # or the workspace could not be written outside the caller's mode
     def __init__(self, checkpoint: Checkpoint, backend: Backend, storage: Storage, choosable: int) -> None:
         description, free = checkpoint.description, backend.free_memory()
         self.backend, self.shape = backend, description.shape()
@@ -48,17 +50,16 @@ class Engine:
         self._kernel = backend.prepare(self.shape, self.weights.plan)
         self.launcher = Launcher(self.weights, self._kernel, backend, choosable)
         self._lock = threading.RLock()
-        self._closed = False
-        self._land = weakref.finalize(self, _land, self.launcher.flights)
+        self._closed = threading.Event()
+        self._shut_down = weakref.finalize(self, _shut_down, self._closed, self._lock, self.launcher.flights)
         if self._kernel.is_new:
             self._check_kernel()
 
     def generate(self, job: Job) -> Arrivals:
         """Yields tokens as they arrive. Closing the generator cancels the kernel."""
         try:
-            self._catch_up(job, job.prompt_length - 1)
             while job.tokens_left and not job.stopped:
-                with self._flight(job, min(job.tokens_left, self.tokens_per_launch)) as flight:
+                with self._flight(job, partial(self._launch_reply, job)) as flight:
                     while flight.verdict is None:
                         if tokens := flight.read():
                             job.tokens += [words[0] for words in tokens]
@@ -66,42 +67,53 @@ class Engine:
                             yield tokens
                     job.stopped = flight.verdict == _core.STOPPED
         finally:
+            pages, job.lease.pages = job.lease.pages, []
             # However the request ended, these entries were complete: a pass that is voted on has written them all.
             if self._keeps_prefixes:
-                self.cache.offer(job.tokens[: job.computed], job.pages)
-            job.pages = []
+                self.cache.offer(job.tokens[: job.computed], pages)
 
     def logits(self, tokens: list[int], skip: int = 0) -> torch.Tensor:
         """From the decode kernel. The first `skip` tokens have no logits, and get their entries as a prompt's do."""
-        job = Job(tokens)
-        self._catch_up(job, skip)
-        size = (len(tokens) - job.computed, self.shape.outputs(_core.Stage.HEAD))
-        logits = torch.full(size, torch.nan, dtype=torch.float32, device=self.backend.device)
-        with self._flight(job, 0, logits) as flight:
+        job, results = Job(tokens), []
+
+        def launch() -> Flight:
+            self._catch_up(job, skip)
+            size = (len(tokens) - job.computed, self.shape.outputs(_core.Stage.HEAD))
+            results.append(torch.full(size, torch.nan, dtype=torch.float32, device=self.backend.device))
+            return self.launcher.launch(job, self.cache.view(job.lease, len(tokens)), 0, results[0])
+
+        with self._flight(job, launch) as flight:
             flight.read()
-        return logits[skip - job.computed :, : self.shape.vocabulary]
+        return results[0][skip - job.computed :, : self.shape.vocabulary]
 
     def close(self) -> None:
-        self._closed = True
-        for flight in self.launcher.flights:
-            flight.cancel()
+        """A stream that is still held keeps the engine alive, so the memory is let go by hand."""
+        self._shut_down()
         with self._lock:
-            self._land()
+            self.cache.clear()
+            del self.weights, self.launcher, self._kernel
+
+    def _launch_reply(self, job: Job) -> Flight:
+        if not job.lease.pages:
+            self._catch_up(job, len(job.tokens) - 1)
+        # Most replies end early, so a conversation is evicted for no more than a page's worth of tokens.
+        room = max(self.cache.room(job.lease) - len(job.tokens), _core.PAGE_POSITIONS)
+        count = min(job.tokens_left, self.tokens_per_launch, room)
+        return self.launcher.launch(job, self.cache.view(job.lease, len(job.tokens) + count - 1), count, None)
 
     def _catch_up(self, job: Job, length: int) -> None:
         """Gets entries for the first `length` tokens from the cache and from prefill, but leaves the kernel a few."""
-        with self._device():
-            job.cached, job.pages = self.cache.reuse(job.tokens[:length])
-            job.computed = job.cached
+        job.computed = self.cache.reuse(job.tokens[:length], job.lease)
+        if job.launches == 0:
+            job.cached = job.computed
         while length - job.computed > self.backend.longest_by_rows:
             end = min(length, job.computed + self.budget.chunk_tokens)
-            with self._device():
-                chunk = self._chunk(job, end, self.backend.prefill_dtype)
-                chunk.fill_cache(job.tokens[job.computed : end], self._check_open)
+            chunk = self._chunk(job, end, self.backend.prefill_dtype)
+            chunk.fill_cache(job.tokens[job.computed : end], self._check_open)
             job.computed = end
 
     def _chunk(self, job: Job, end: int, dtype: torch.dtype) -> PrefillChunk:
-        sequence = self.cache.view(job.pages, end)
+        sequence = self.cache.view(job.lease, end)
         return PrefillChunk(self.weights, self._kernel, dtype, self.budget.slice_bytes, sequence, job.computed)
 
     def _check_kernel(self) -> None:
@@ -125,12 +137,14 @@ class Engine:
     @contextmanager
     def _device(self) -> Iterator[None]:
         with self._lock:
+            self._check_open()
             for flight in self.launcher.flights:
                 # This thread is not reading that stream now, and may never be. If it does, the request launches again.
                 if flight.owner == threading.get_ident():
                     flight.cancel()
                 while not flight.finished():
                     time.sleep(0.0002)
+                flight.join()
             self._check_open()
             try:
                 with torch.autocast(self.backend.device.type, enabled=False):
@@ -139,28 +153,32 @@ class Engine:
                 raise NotEnoughMemoryError(f"memory that was free at load is now in use: {one_line(error)}") from error
 
     @contextmanager
-    def _flight(self, job: Job, max_tokens: int, logits: torch.Tensor | None = None) -> Iterator[Flight]:
+    def _flight(self, job: Job, launch: Callable[[], Flight]) -> Iterator[Flight]:
+        """One turn on the device runs from the job's prefill to its launch, so that every turn makes progress."""
         flight = None
         try:
             with self._device():
-                sequence = self.cache.view(job.pages, len(job.tokens) + max(max_tokens - 1, 0))
-                flight = self.launcher.launch(job, sequence, max_tokens, logits)
-                del sequence
+                flight = launch()
             job.launches += 1
             yield flight
         finally:
             if flight:
-                _land([flight])
+                flight.cancel()
+                flight.join()
         flight.raise_if_failed(self.shape.layers)
         self._check_open()
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._closed.is_set():
             raise ValueError("the model is closed")
 
 
-def _land(flights: list[Flight]) -> None:
+def _shut_down(closed: threading.Event, lock: AbstractContextManager[bool], flights: list[Flight]) -> None:
     """No kernel may outlive its memory, or the interpreter."""
+    closed.set()
     for flight in flights:
-        flight.cancel()
-        flight.join()
+        flight.cancel()  # whoever has the lock may be waiting for it
+    with lock:
+        for flight in flights:
+            flight.cancel()
+            flight.join()

@@ -37,10 +37,11 @@ class Files:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(name)
-        local = Path(self.name).expanduser()
-        if local.is_file():
+        # Unlike Path's methods, these take any text without raising.
+        local = Path(os.path.expanduser(self.name))  # noqa: PTH111
+        if os.path.isfile(local):  # noqa: PTH113
             raise CheckpointError(f"{self.name} is a file; name a folder that has config.json and safetensors weights")
-        self._on_hub = not local.is_dir()
+        self._on_hub = not os.path.isdir(local)  # noqa: PTH112
         if not self._on_hub and revision is not None:
             raise ValueError(f"revision={revision!r} needs a Hub model, and {self.name} is a folder")
         self.folder = self._download(SMALL_FILES, revision) if self._on_hub else local
@@ -79,7 +80,7 @@ class Files:
             raise CheckpointError(
                 f"{self.name!r} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
             ) from error
-        except OSError as error:
+        except Exception as error:  # the HTTP library's errors share no narrower base with the Hub's
             raise CheckpointError(
                 f"{self.name!r} is not a folder, and could not be fetched from the Hub: {one_line(error)}"
             ) from error

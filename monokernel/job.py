@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from monokernel.kv_cache import Page
+from monokernel.kv_cache import Lease
 from monokernel.options import Settings
 
 
@@ -13,9 +13,9 @@ class Job:
     settings: Settings = field(default_factory=Settings)
     max_tokens: int = 0
     stop_tokens: Sequence[int] = ()
-    pages: list[Page] = field(default_factory=list)
+    lease: Lease = field(default_factory=Lease)
     cached: int = 0  # how many of the tokens the prefix cache had KV entries for
-    computed: int = 0  # how many are known to have them now
+    computed: int = 0  # how many are known to have them now, unless the lease has been emptied
     launches: int = 0
     stopped: bool = False
 

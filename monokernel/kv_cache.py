@@ -39,6 +39,13 @@ class Conversation:
         return int(differences[0]) if len(differences) else length
 
 
+class Lease:
+    """The pages of a request in progress. When memory runs out, the cache takes them back for another request."""
+
+    def __init__(self) -> None:
+        self.pages: list[Page] = []
+
+
 @dataclass(frozen=True)
 class SequenceView:
     """A sequence as a kernel takes it, with the memory that the record points to."""
@@ -54,6 +61,7 @@ class KvCache:
         self._shape, self._rope, self._device, self._capacity = shape, rope, device, capacity
         self._turns = torch.empty(0, 2, shape.head_width // 2, dtype=torch.float32, device=device)
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._kept: list[Conversation] = []  # the least recently used first
         self._offered: deque[Conversation] = deque()
 
@@ -63,16 +71,16 @@ class KvCache:
 
     def offer(self, tokens: list[int], pages: list[Page]) -> None:
         """Keeps the tokens' entries for later requests. It never waits, so any thread or finaliser can call it."""
-        if tokens:
+        if tokens and pages:
             self._offered.append(Conversation(np.array(tokens, np.int32), pages[: pages_for(len(tokens))]))
 
-    def reuse(self, tokens: list[int]) -> tuple[int, list[Page]]:
-        """The longest prefix of the tokens that has entries, and pages that hold them."""
+    def reuse(self, tokens: list[int], lease: Lease) -> int:
+        """Gives the lease the longest prefix of the tokens that has entries, and returns its length."""
         self._admit_offered()
         wanted = np.array(tokens, np.int32)
         lengths = [conversation.shared_length(wanted) for conversation in self._kept]
         if (length := max(lengths, default=0)) == 0:
-            return 0, []
+            return 0
         source = self._kept[lengths.index(length)]
         # To share a system prompt with a conversation is not to use it.
         if 2 * length >= len(source.tokens):
@@ -81,14 +89,22 @@ class KvCache:
         pages = source.pages[: pages_for(length)]
         del source  # so that evicting it frees its other pages
         if length % PAGE_POSITIONS:
-            original, pages[-1] = pages[-1], self._new_page()
+            original, pages[-1] = pages[-1], self._new_page(lease)
             pages[-1].memory.copy_(original.memory)
-        return length, pages
+        lease.pages = pages
+        return length
 
-    def view(self, pages: list[Page], positions: int) -> SequenceView:
-        """Adds pages to the list, until it holds that many positions."""
+    def room(self, lease: Lease) -> int:
+        """How many positions the lease can have with nothing evicted."""
+        self._admit_offered()
+        return (len(lease.pages) + self._capacity - len(self._live)) * PAGE_POSITIONS
+
+    def view(self, lease: Lease, positions: int) -> SequenceView:
+        """Adds pages to the lease, until it holds that many positions."""
+        self._leases.add(lease)
+        pages = lease.pages
         while len(pages) < pages_for(positions):
-            pages.append(self._new_page())
+            pages.append(self._new_page(lease))
         # The RoPE table is made a page at a time, so that no entry depends on how it grew.
         if starts := range(len(self._turns), positions, PAGE_POSITIONS):
             new = [self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts]
@@ -97,10 +113,21 @@ class KvCache:
         record = _core.Sequence(pages=table.data_ptr(), turns=self._turns.data_ptr())
         return SequenceView(record, (table, self._turns, [*pages]))
 
-    def evict(self) -> bool:
-        """Drops the least recently used conversation, if there is one."""
+    def clear(self) -> None:
+        while self._evict(sparing=None):
+            pass
+
+    def _evict(self, sparing: Lease | None) -> bool:
+        """Drops the least recently used conversation, or failing that another request's pages."""
         self._admit_offered()
-        return bool(self._kept and self._kept.pop(0))
+        if self._kept:
+            del self._kept[0]
+            return True
+        for lease in self._leases:
+            if lease is not sparing and lease.pages:
+                lease.pages = []
+                return True
+        return False
 
     def _admit_offered(self) -> None:
         while self._offered:
@@ -111,7 +138,7 @@ class KvCache:
             self._kept = [old for old, length in related.items() if length < len(old.tokens) and old is not new]
             self._kept = [*self._kept, new][-MOST_CONVERSATIONS:]
 
-    def _new_page(self) -> Page:
+    def _new_page(self, lease: Lease) -> Page:
         self._admit_offered()
         while True:
             try:
@@ -121,8 +148,6 @@ class KvCache:
                     return page
             except torch.OutOfMemoryError:
                 pass  # something else has taken memory that was free at load
-            if not self.evict():
-                raise NotEnoughMemoryError(
-                    f"there is no memory for more of the KV cache, which holds {len(self._live) * PAGE_POSITIONS} "
-                    "positions of requests in progress"
-                )
+            if not self._evict(sparing=lease):
+                positions = len(self._live) * PAGE_POSITIONS
+                raise NotEnoughMemoryError(f"there is no memory for the KV cache beyond {positions} positions")

@@ -94,7 +94,7 @@ class Model:
         max_tokens = min(settings.max_tokens or self.max_context, self.max_context - len(ids))
         text = None
         if self.tokenizer is not None:
-            text = ReplyText(Detokenizer(self.tokenizer, self._special, ids), settings.stop)
+            text = ReplyText(Detokenizer(self.tokenizer, self._special, ids, isinstance(prompt, str)), settings.stop)
         job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}))
         return chunks(job, engine.generate(job), text, started)
 

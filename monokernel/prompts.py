@@ -60,13 +60,26 @@ def check_ids(prompt: Any, vocabulary: int) -> list[int]:
 def _render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> str:
     if not tokenizer.chat_template:
         raise PromptError("this model has no chat template; give the prompt as a string")
-    for index, message in enumerate(messages):
-        # Templates render a missing field as nothing, without complaint.
-        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & message.keys():
-            raise PromptError(f"message {index} must be a mapping with a role and a content")
+    messages = [_plain_message(index, message) for index, message in enumerate(messages)]
     continues = template_kwargs.get("continue_final_message")
     arguments = {"add_generation_prompt": not continues, **template_kwargs, "tokenize": False}
     try:
-        return str(tokenizer.apply_chat_template([dict(message) for message in messages], **arguments))
+        return str(tokenizer.apply_chat_template(messages, **arguments))
     except (TemplateError, TypeError, ValueError) as error:
         raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
+
+
+def _plain_message(index: int, message: Any) -> dict[str, Any]:
+    """Templates render a missing field as nothing and a list as its repr, without complaint."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(f"message {index} must be a mapping with a role and a content")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise PromptError(f"the content of message {index} must be a string, or a list of text parts")
+    return {**message, "content": content}

@@ -15,6 +15,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 class Rope:
     frequencies: torch.Tensor
     scale: float = 1.0
+    context: int = 0  # what the scaling extends the model to, where max_position_embeddings need not say so
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, head_dim: int) -> "Rope":
@@ -27,7 +28,11 @@ class Rope:
         try:
             if kind == "default":
                 return cls(1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim))
-            return cls(*ROPE_INIT_FUNCTIONS[kind](config))
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+            context = (
+                (parameters["factor"] or 0) * parameters["original_max_position_embeddings"] if kind == "yarn" else 0
+            )
+            return cls(frequencies, scale, int(context))
         except (KeyError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"the {kind} rope parameters are not usable: {one_line(error)}") from error
 

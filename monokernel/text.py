@@ -13,14 +13,21 @@ MOST_PENDING = 32
 class Detokenizer:
     """A token's text depends on what precedes it, so each is decoded after a few others, the prompt's at first."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, special: frozenset[int], prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        special: frozenset[int],
+        prompt: Sequence[int],
+        from_text: bool = False,
+    ) -> None:
+        """A prompt that is not `from_text` may end inside a character."""
         self._tokenizer, self._special = tokenizer, special
         ordinary = (token for token in reversed(prompt) if token not in special)
         self._context = list(islice(ordinary, CONTEXT_TOKENS))[::-1]
         # Byte fallback spoils a whole run of bytes if the run starts inside a character.
         while self._context and self._decode(self._context).startswith(INCOMPLETE):
             del self._context[0]
-        self._known = self._decode(self._context).rstrip(INCOMPLETE)
+        self._known = self._decode(self._context).rstrip("" if from_text else INCOMPLETE)
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:

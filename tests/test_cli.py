@@ -46,6 +46,8 @@ def test_errors_are_one_line(run, folder, chat_folder):
     weights.write_bytes(weights.read_bytes()[:1000])
     for arguments, complaint in [
         ([folder / "nowhere", "hello"], "no folder"),
+        (["a long prompt " * 50, folder], "no folder"),
+        (["~nobody-at-all/model", "hello"], "no folder"),
         ([folder, "hello"], "model.safetensors"),
         ([weights, "hello"], "is a file"),
         ([chat_folder, ""], "empty"),

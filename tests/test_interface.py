@@ -1,6 +1,9 @@
 """generate(), stream() and their options."""
 
+import subprocess
+import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -48,6 +51,47 @@ def test_exactly_one_bos(model, prompt):
     assert model.generate(prompt, max_tokens=1).stats.prompt_tokens == len(ids)
 
 
+def test_content_in_parts(model):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]}]
+    assert encode(parts, model.tokenizer, {}) == encode(CHAT, model.tokenizer, {})
+
+
+def test_a_prompt_that_ends_in_a_replacement_character(model):
+    letter = model.tokenizer.convert_tokens_to_ids("a")
+    assert model.generate("caf\ufffd", max_tokens=3, logit_bias={letter: 100}).text == "aaa"
+
+
+def test_a_model_loaded_in_inference_mode(chat_folder, model):
+    with torch.inference_mode():
+        loaded = monokernel.load(chat_folder, device="cpu")
+        inside = loaded.generate(random_ids(300), max_tokens=3).token_ids
+    assert loaded.generate(random_ids(300), max_tokens=3).token_ids == inside
+    assert model.generate(random_ids(300), max_tokens=3).token_ids == inside
+
+
+def test_close_frees_the_weights_while_a_stream_is_held(model):
+    stream, weights = model.stream(IDS, **ENDLESS), weakref.ref(model.engine.weights)
+    next(stream)
+    model.close()
+    assert weights() is None
+    with pytest.raises(ValueError, match="closed"):
+        list(stream)
+
+
+def test_exit_while_a_daemon_thread_generates(chat_folder):
+    script = """if True:
+        import sys, threading, monokernel
+        model, started = monokernel.load(sys.argv[1]), threading.Event()
+        def generate():
+            while True:
+                for _ in model.stream("hello", ignore_eos=True):
+                    started.set()
+        threading.Thread(target=generate, daemon=True).start()
+        started.wait()
+    """
+    assert subprocess.run([sys.executable, "-c", script, chat_folder], capture_output=True, timeout=120).returncode == 0
+
+
 def test_chat_template_kwargs(model):
     assert model.tokenizer.decode(encode(CHAT, model.tokenizer, {"hint": " the"})).endswith("assistant: the")
     plain = model.generate(CHAT, max_tokens=1).stats.prompt_tokens
@@ -82,6 +126,7 @@ def test_the_reply_runs_until_the_context_ends(chat_folder):
         ([-1], PromptError, "-1 is outside the vocabulary"),
         ("\ud800", PromptError, "Unicode"),
         ([{"content": "hello"}], PromptError, "message 0"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], PromptError, "text parts"),
         ([1.5], TypeError, "float"),
         (["hello", "world"], TypeError, "str"),
         ([[1], [2]], TypeError, "flat"),

@@ -115,6 +115,13 @@ def test_a_config_that_is_not_implemented(folder, changes, complaint):
         monokernel.load(folder)
 
 
+def test_yarn_extends_the_context(folder):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_json(folder / "config.json", rope_parameters=..., rope_scaling=scaling, max_position_embeddings=512)
+    with monokernel.load(folder) as model:
+        assert model.max_context == 2048
+
+
 def test_a_config_that_disagrees_with_the_tensors(folder):
     edit_json(folder / "config.json", intermediate_size=200)
     with pytest.raises(CheckpointError, match=r"has shape \[203, 72\], and config.json calls for \[200, 72\]"):

@@ -14,7 +14,7 @@ from checkpoints import edit_tensors, random_ids, reference, write_model
 from test_prefill import limit_prefill
 
 import monokernel
-from monokernel import KernelError, NotEnoughMemoryError
+from monokernel import KernelError
 from monokernel.kv_cache import MOST_CONVERSATIONS
 from monokernel.prefill import PrefillChunk
 
@@ -99,10 +99,34 @@ def test_the_whole_context_fits_beside_its_own_cache(caching):
     for length in (model.max_context - 300, model.max_context - 1, model.max_context - 1):
         model.generate(ids[:length])
     assert cached(model, ids[:length]) == length - 1
-    streams = [model.stream([first, *ids[: model.max_context - 50]]) for first in (41, 42)]
-    next(streams[0])
-    with pytest.raises(NotEnoughMemoryError, match="requests in progress"):
-        next(streams[1])
+
+
+def test_requests_that_do_not_fit_together_take_turns(caching):
+    model = caching(max_memory=6_000_000)
+    prompts = [[first, *random_ids(model.max_context - 300)] for first in range(4)]
+    expected = [model.generate(ids, max_tokens=8).token_ids for ids in prompts]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda ids: model.generate(ids, max_tokens=8).token_ids, prompts)) == expected
+
+
+def test_a_stream_whose_pages_were_taken_goes_on(caching):
+    model = caching(max_memory=6_000_000)
+    model.engine.backend.longest_by_rows = 10**6  # entries that are made again are then the same bits
+    prompts = [[first, *random_ids(model.max_context - 100)] for first in range(2)]
+    expected = model.generate(prompts[0], max_tokens=20).token_ids
+    model.engine.tokens_per_launch = 5
+    stream = model.stream(prompts[0], max_tokens=20)
+    reply = next(stream).token_ids
+    model.generate(prompts[1], max_tokens=2)
+    assert reply + [token for chunk in stream for token in chunk.token_ids] == expected
+
+
+def test_a_short_reply_evicts_nothing_for_tokens_it_never_makes(caching):
+    model = caching(max_memory=16_000_000)
+    long = random_ids(model.max_context - 1000)
+    model.generate(long, max_tokens=1)
+    model.generate([41, 42], stop_token_ids=range(389))
+    assert cached(model, [*long, 1]) == len(long)
 
 
 def test_the_cache_can_be_turned_off(chat_folder):
