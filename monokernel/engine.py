@@ -51,7 +51,7 @@ class Engine:
         self.launcher = Launcher(self.weights, self._kernel, backend, choosable)
         self._lock = threading.RLock()
         self._closed = threading.Event()
-        self._shut_down = weakref.finalize(self, _shut_down, self._closed, self._lock, self.launcher.flights)
+        weakref.finalize(self, _finalise, self._closed, self._lock, self.launcher.flights)
         if self._kernel.is_new:
             self._check_kernel()
 
@@ -88,7 +88,7 @@ class Engine:
 
     def close(self) -> None:
         """A stream that is still held keeps the engine alive, so the memory is let go by hand."""
-        self._shut_down()
+        _shut_down(self._closed, self._lock, self.launcher.flights)
         with self._lock:
             self.cache.clear()
             del self.weights, self.launcher, self._kernel
@@ -140,7 +140,7 @@ class Engine:
             self._check_open()
             for flight in self.launcher.flights:
                 # This thread is not reading that stream now, and may never be. If it does, the request launches again.
-                if flight.owner == threading.get_ident():
+                if flight.owner is threading.current_thread():
                     flight.cancel()
                 while not flight.finished():
                     time.sleep(0.0002)
@@ -182,3 +182,11 @@ def _shut_down(closed: threading.Event, lock: AbstractContextManager[bool], flig
         for flight in flights:
             flight.cancel()
             flight.join()
+
+
+def _finalise(closed: threading.Event, lock: AbstractContextManager[bool], flights: list[Flight]) -> None:
+    """At exit, a daemon thread's request gets time to unwind: freeing a tensor after that can abort the process."""
+    busy = [flight.owner for flight in flights if flight.owner.daemon and not flight.finished()]
+    _shut_down(closed, lock, flights)
+    for thread in set(busy) - {threading.current_thread()}:
+        thread.join(timeout=1)

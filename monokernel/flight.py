@@ -32,7 +32,7 @@ class Flight:
         self._read = 0
         self._unparsed: list[int] = []
         self._run: Run | None = None
-        self.owner = threading.get_ident()
+        self.owner = threading.current_thread()
         self.verdict: int | None = None
 
     def request_fields(self) -> dict[str, int]:
