@@ -4,6 +4,7 @@ A page that two sequences share is full, and is never written again. A sequence 
 """
 
 import weakref
+from array import array
 from collections import deque
 from dataclasses import dataclass
 
@@ -35,8 +36,8 @@ class Conversation:
 
     def shared_length(self, tokens: NDArray[np.int32]) -> int:
         length = min(len(tokens), len(self.tokens))
-        differences = np.flatnonzero(tokens[:length] != self.tokens[:length])
-        return int(differences[0]) if len(differences) else length
+        differs = tokens[:length] != self.tokens[:length]
+        return int(differs.argmax()) if differs.any() else length
 
 
 class Lease:
@@ -72,12 +73,12 @@ class KvCache:
     def offer(self, tokens: list[int], pages: list[Page]) -> None:
         """Keeps the tokens' entries for later requests. It never waits, so any thread or finaliser can call it."""
         if tokens and pages:
-            self._offered.append(Conversation(np.array(tokens, np.int32), pages[: pages_for(len(tokens))]))
+            self._offered.append(Conversation(np.asarray(array("i", tokens)), pages[: pages_for(len(tokens))]))
 
     def reuse(self, tokens: list[int], lease: Lease) -> int:
         """Gives the lease the longest prefix of the tokens that has entries, and returns its length."""
         self._admit_offered()
-        wanted = np.array(tokens, np.int32)
+        wanted = np.asarray(array("i", tokens))
         lengths = [conversation.shared_length(wanted) for conversation in self._kept]
         if (length := max(lengths, default=0)) == 0:
             return 0

@@ -1,13 +1,14 @@
 """Turns a prompt, in any of its forms, into token ids."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from monokernel.errors import PromptError, one_line
-from monokernel.options import is_integer
 
 
 class Array(Protocol):
@@ -47,14 +48,15 @@ def check_ids(prompt: Any, vocabulary: int) -> list[int]:
         ids = ids[0]
     if len(ids) == 0:
         raise PromptError("the prompt is empty")
-    if set(map(type, ids)) != {int}:
-        if bad := [token for token in ids if not is_integer(token)]:
-            raise TypeError(f"token ids are one flat sequence of integers, and this has a {type(bad[0]).__name__}")
-        ids = list(map(int, ids))
-    for token in (min(ids), max(ids)):
+    try:
+        packed = np.asarray(array("q", ids))  # a fraction of the time that checking 100,000 ids one by one takes
+    except (TypeError, OverflowError) as error:
+        raise TypeError(f"token ids are one flat sequence of integers: {error}") from error
+    for token in (packed.min(), packed.max()):
         if not 0 <= token < vocabulary:
             raise PromptError(f"token id {token} is outside the vocabulary of {vocabulary}")
-    return list(ids)
+    checked: list[int] = packed.tolist()
+    return checked
 
 
 def _render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> str:

@@ -15,7 +15,13 @@ Arrivals = Generator[list[list[int]], None, None]
 
 
 def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float) -> Generator[Chunk, None, None]:
-    count, first, last = 0, 0.0, 0.0
+    count, first_count, first, last = 0, 0, 0.0, 0.0
+
+    def rate() -> float:
+        """Tokens that reached the host together with the first were not made after it, and must not count."""
+        if last > first:
+            return (count - first_count) / (last - first)
+        return count / (last - started) if count > 1 else 0.0
 
     def chunk(new_text: str, tokens: list[list[int]], finish_reason: FinishReason | None = None) -> Chunk:
         stats = Stats(
@@ -25,7 +31,7 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
             steps=count + job.stopped,
             launches=job.launches,
             time_to_first_token=(first or time.perf_counter()) - started,
-            tokens_per_second=(count - 1) / (last - first) if last > first else 0.0,
+            tokens_per_second=rate(),
         )
         logprobs = None if job.settings.logprobs is None else list(map(_logprob, tokens))
         return Chunk(new_text, [words[0] for words in tokens], logprobs, stats, finish_reason)
@@ -36,6 +42,7 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
             first = first or last
             new_text, taken = text.add_all([words[0] for words in tokens]) if text else ("", len(tokens))
             count += taken
+            first_count = first_count or count
             if text and text.stopped:
                 tokens = tokens[:taken]
                 break

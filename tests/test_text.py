@@ -1,12 +1,16 @@
 """Tokens into text, with scripted tokens."""
 
+import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 from checkpoints import make_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel.job import Job
+from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
 TEXT = st.text(st.sampled_from("the fox\n,é漢🙂"), max_size=40)
@@ -83,6 +87,15 @@ def test_a_dozen_stops_with_a_special_token(tokenizer):
 def test_a_special_token_does_not_hide_a_stop_string(tokenizer):
     pieces, stopped = deltas(tokenizer, "hello", " the<s> dog and", stops=["e dog"])
     assert ("".join(pieces), stopped) == (" th", True)
+
+
+@pytest.mark.parametrize(("batches", "rate"), [([1, 1, 1], 1), ([5, 1, 3], 2), ([4], 4), ([1], 0)])
+def test_the_decode_rate(monkeypatch, batches, rate):
+    """A batch arrives each second."""
+    clock = itertools.count(1)
+    monkeypatch.setattr("monokernel.streaming.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    stats = collect(chunks(Job([0]), ([[7]] * size for size in batches), None, started=0)).stats
+    assert (stats.tokens_per_second, stats.time_to_first_token) == (rate, 1)
 
 
 def test_a_stop_string_ends_a_request(model):
