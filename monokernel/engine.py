@@ -143,7 +143,7 @@ class Engine:
                 if flight.owner is threading.current_thread():
                     flight.cancel()
                 while not flight.finished():
-                    time.sleep(0.0002)
+                    time.sleep(0.001)
                 flight.join()
             self._check_open()
             try:

@@ -5,6 +5,7 @@ is a chore of the kernel's own, in csrc/kernel/prefill.h.
 """
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch.nn.functional import linear
@@ -49,7 +50,7 @@ class PrefillChunk:
         """Returns the normalised input of the next layer, or of the head."""
         self._count = len(tokens)
         self._residual = self._weights.embedding[torch.tensor(tokens, device=self._device)].float()
-        x = self._norm(None, 0, Stage.QKV)
+        x = self._norm(0, 0, Stage.QKV)
         for layer in range(layers):
             between_layers()
             x = self._norm(self._project(self._attend(x, layer), layer, Stage.OUTPUT), layer, Stage.GATE_UP)
@@ -57,16 +58,9 @@ class PrefillChunk:
             x = self._norm(self._project(x, layer, Stage.DOWN), layer + 1, Stage.QKV)
         return x
 
-    def _chore(
-        self, kind: ChoreKind, layer: int, start: int, count: int, **fields: Stage | torch.Tensor | None
-    ) -> None:
-        given = {"kind": kind, "layer": layer, "start": start, "count": count, **fields}
-        for name, value in given.items():
-            setattr(
-                self._common,
-                name,
-                value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value,
-            )
+    def _chore(self, kind: ChoreKind, layer: int, start: int, count: int, **fields: object) -> None:
+        for name, value in {"kind": kind, "layer": layer, "start": start, "count": count, **fields}.items():
+            setattr(self._common, name, value.data_ptr() if isinstance(value, torch.Tensor) else value)
         self._kernel.chore(self._common)
 
     def _empty(self, *size: int) -> torch.Tensor:
@@ -89,7 +83,7 @@ class PrefillChunk:
             y[:, first * TILE_OUTPUTS :][:, : count * TILE_OUTPUTS] = linear(x, unpacked[: count * TILE_OUTPUTS])
         return y
 
-    def _norm(self, addend: torch.Tensor | None, layer: int, reader: Stage) -> torch.Tensor:
+    def _norm(self, addend: torch.Tensor | Literal[0], layer: int, reader: Stage) -> torch.Tensor:
         x = self._empty(self._count, self._shape.stream_width)
         self._chore(ChoreKind.NORM, layer, 0, self._count, stage=reader, source=addend, out=x, residual=self._residual)
         return x

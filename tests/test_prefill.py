@@ -8,8 +8,9 @@ from checkpoints import random_ids, reference
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel.backends.cpu import CpuBackend
 from monokernel.bench.accuracy import PROMISED_RATIO, relative_error
-from monokernel.prefill_attention import _lower_right, attend
+from monokernel.prefill_attention import _lower_right, attend, padded_length
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 
@@ -33,6 +34,16 @@ def test_chunks_and_slices(fast_backend, load_on, case_folder, case, dtype):
     model, ids = load_on(fast_backend, case_folder(case)), random_ids(2630)
     limit_prefill(model, chunk_tokens=600, slice_bytes=30_000)
     assert reference(case_folder(case), ids, last=30).ratio(model.engine.logits(ids, skip=2600)) <= 1.0
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen2"])
+def test_lengths_padded_as_on_a_gpu(load_on, case_folder, case, monkeypatch):
+    monkeypatch.setattr(
+        "monokernel.prefill.padded_length", lambda tokens, _: padded_length(tokens, torch.device("cuda"))
+    )
+    ids = random_ids(610)
+    logits = load_on(CpuBackend(), case_folder(case)).engine.logits(ids, skip=600)
+    assert reference(case_folder(case), ids, last=10).ratio(logits) <= 1.0
 
 
 def test_rows_change_no_bit_over_many_pages(fast_backend, load_on, case_folder):
