@@ -1,5 +1,5 @@
 # The same stage tests run on the CPU platform, under sanitizers, and on the NVIDIA platform in the emulator.
-set(cases embedding qkv attention output gate_up down head weights rows sampler exponential fp8 noise stall)
+set(cases embedding qkv attention output gate_up down head weights rows sampler exponential fp8 noise stop stall)
 
 function(add_stage_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OPTIONS;CASES")
@@ -17,4 +17,4 @@ endfunction()
 add_stage_tests(cpu CASES ${cases} OPTIONS -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_stage_tests(cpu_races CASES rows sampler stall OPTIONS -fsanitize=thread)
 add_stage_tests(nvidia CASES ${cases} SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=90)
-add_stage_tests(ampere CASES down head weights stall SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=80)
+add_stage_tests(ampere CASES down head weights stop stall SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=80)

@@ -29,6 +29,8 @@ constexpr Shape model_shape() {
 }
 constexpr int kTestWorkers = 3;
 
+inline int copy_delay = 2;  // for the emulator
+
 }  // namespace mk
 
 #ifdef MK_TEST_NVIDIA
@@ -55,7 +57,7 @@ inline size_t cache_index(bool value, int position, int element) {
 
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   static mk::u64 seed = 0;
-  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::tuning().shared_bytes, ++seed};
+  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::tuning().shared_bytes, ++seed, mk::copy_delay};
   const std::string complaint = emulator::run(grid, [&] { mk::run_block(launch, body); });
   if (!complaint.empty()) throw std::runtime_error(complaint);
 }

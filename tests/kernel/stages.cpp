@@ -229,6 +229,21 @@ void test_noise() {
   }
 }
 
+// The next pass's weights are still on their way when the stop token is chosen.
+void test_stop() {
+  Rig rig;
+  rig.prepare({1, 2, 3}, 0, 1);
+  rig.run();
+  const int stop_tokens[] = {-1, int(rig.reply[0])};
+  copy_delay = 64;
+  for (int run = 0; run < 4; ++run) {
+    rig.prepare({1, 2, 3}, 0, 5);
+    rig.launch.request.stop_tokens = stop_tokens, rig.launch.request.stop_count = 2;
+    rig.run();
+    expect(rig.reply[0] == (kReplyEnd | kStopped), "the launch did not stop");
+  }
+}
+
 // One worker starts only after the others have given up on it.
 void test_stall() {
   Rig rig;
@@ -273,6 +288,7 @@ const std::map<std::string, std::function<void()>> kTests = {
     {"exponential", test_exponential},
     {"fp8", test_fp8},
     {"noise", test_noise},
+    {"stop", test_stop},
     {"stall", test_stall},
 };
 

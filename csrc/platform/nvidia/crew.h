@@ -41,10 +41,10 @@ class Crew {
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
     with_format(format, [&]<Format kFormat>() {
-      Words raw[unit_loads(kFormat)];
+      constexpr int kLoads = unit_loads(kFormat);
+      Words raw[kLoads];
       MK_UNROLL
-      for (int i = 0; i < unit_loads(kFormat); ++i)
-        raw[i] = load_constant4(unit + (i * kLanes + lane()) * sizeof(Words));
+      for (int i = 0; i < kLoads; ++i) raw[i] = load_constant4(unit + (i * kLanes + lane()) * sizeof(Words));
       MK_UNROLL
       for (int part = 0; part < 4; ++part) {
         const int half = part / 2, side = part % 2;

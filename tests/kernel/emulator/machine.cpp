@@ -83,6 +83,7 @@ struct Machine {
   const std::function<void()>* kernel;
   std::mt19937_64 random;
   std::vector<Block> blocks;
+  int copy_delay;
   jmp_buf scheduler;
   Block* block = nullptr;
   Fibre* fibre = nullptr;
@@ -140,7 +141,7 @@ void deliver_some(Block& block) {
     *const_cast<u32*>(store->first) = store->second;
     block.unseen.erase(store);
   }
-  if (block.copies.empty() || machine->random() % 2) return;
+  if (block.copies.empty() || machine->random() % machine->copy_delay) return;
   for (size_t count = 1 + machine->random() % block.copies.size(); count > 0; --count) {
     const Copy copy = take_any(block.copies);
     for (const Move& move : copy.moves) std::memcpy(move.to, move.from, move.bytes);
@@ -179,7 +180,7 @@ bool stuck(const Block& block) {
 std::string run(const Grid& grid, const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  Machine state{&kernel, std::mt19937_64(grid.seed), std::vector<Block>(grid.blocks)};
+  Machine state{&kernel, std::mt19937_64(grid.seed), std::vector<Block>(grid.blocks), grid.copy_delay};
   machine = &state;
   for (Block& block : state.blocks) {
     block.fibres.resize(block.running = grid.threads);

@@ -21,6 +21,7 @@ struct Grid {
   int threads;
   int shared_bytes;
   u64 seed;
+  int copy_delay = 2;  // a block's turns between landings, on average
 };
 
 // Returns what went wrong, or nothing.
