@@ -52,6 +52,8 @@ def check_ids(prompt: Any, vocabulary: int) -> list[int]:
         packed = np.asarray(array("q", ids))  # a fraction of the time that checking 100,000 ids one by one takes
     except (TypeError, OverflowError) as error:
         raise TypeError(f"token ids are one flat sequence of integers: {error}") from error
+    if any(isinstance(ids[index], bool) for index in np.flatnonzero(packed <= 1)):
+        raise TypeError("token ids are one flat sequence of integers, and this has a bool")
     for token in (packed.min(), packed.max()):
         if not 0 <= token < vocabulary:
             raise PromptError(f"token id {token} is outside the vocabulary of {vocabulary}")

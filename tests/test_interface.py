@@ -127,6 +127,7 @@ def test_the_reply_runs_until_the_context_ends(chat_folder):
         ("\ud800", PromptError, "Unicode"),
         ([{"content": "hello"}], PromptError, "message 0"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], PromptError, "text parts"),
+        (torch.tensor([True, False]), TypeError, "bool"),
         ([1.5], TypeError, "float"),
         (["hello", "world"], TypeError, "str"),
         ([[1], [2]], TypeError, "flat"),
