@@ -58,6 +58,18 @@ class Record : public py::class_<T> {
       this->def_readwrite(name, member);
     return *this;
   }
+
+  // An array is set from a list, which may be shorter.
+  template <class Element, size_t kCount>
+  Record& field(const char* name, Element (T::*member)[kCount]) {
+    this->def_property(
+        name, [member](const T& record) { return std::vector<Element>(record.*member, record.*member + kCount); },
+        [member](T& record, const std::vector<Element>& elements) {
+          if (elements.size() > kCount) throw py::value_error("the list is too long");
+          std::ranges::copy(elements, record.*member);
+        });
+    return *this;
+  }
 };
 
 enum class Layout { kCpu, kNvidia };
@@ -149,15 +161,21 @@ void bind_launch(py::module_& module) {
         .FIELD(windowed);
   }
   {
+    using Self = Instance;
+    Record<Self>(module, "Instance").FIELD(shape).FIELD(weights).FIELD(mailboxes).FIELD(partials).FIELD(residual);
+  }
+  Record<Experience>(module, "Experience").def_static("initial", [](float row_cost, float draft_cost, bool timed) {
+    return Experience(row_cost, draft_cost, timed);
+  });
+  {
     using Self = Workspace;
     Record<Self>(module, "Workspace")
-        .FIELD(mailboxes)
-        .FIELD(partials)
         .FIELD(ballots)
         .FIELD(abort)
         .FIELD(stalled)
+        .FIELD(logits)
         .FIELD(scores)
-        .FIELD(residual);
+        .FIELD(experience);
   }
   {
     using Self = Sequence;
@@ -183,26 +201,31 @@ void bind_launch(py::module_& module) {
   {
     using Self = Request;
     Record<Self>(module, "Request")
-        .FIELD(prompt)
-        .FIELD(start)
-        .FIELD(max_tokens)
+        .FIELD(sequences)
+        .FIELD(sampling)
+        .FIELD(text)
+        .FIELD(tokens_at)
+        .FIELD(length)
+        .FIELD(end)
+        .FIELD(computed)
+        .FIELD(speculates)
         .FIELD(stop_tokens)
         .FIELD(stop_count)
         .FIELD(logits)
-        .FIELD(cancel)
+        .FIELD(logits_from)
         .FIELD(reply)
-        .def("divide_prompt", &Request::divide_prompt);
+        .FIELD(progress);
   }
   using Self = Launch;
   Record<Self>(module, "Launch")
-      .FIELD(shape)
-      .FIELD(weights)
+      .FIELD(instances)
       .FIELD(workspace)
-      .FIELD(sequence)
-      .FIELD(sampling)
-      .FIELD(request)
+      .FIELD(requests)
+      .FIELD(request_count)
+      .FIELD(max_rows)
       .FIELD(workers)
-      .FIELD(timeout_us);
+      .FIELD(timeout_us)
+      .field("yield_word", &Launch::yield);
 }
 
 void bind_chore(py::module_& module) {
@@ -217,6 +240,7 @@ void bind_chore(py::module_& module) {
       .FIELD(shape)
       .FIELD(weights)
       .FIELD(sequence)
+      .FIELD(role)
       .FIELD(kind)
       .FIELD(layer)
       .FIELD(stage)
@@ -237,6 +261,7 @@ PYBIND11_MODULE(_core, module) {
       .value("BF16", Format::kBf16)
       .value("FLOAT16", Format::kFloat16);
   py::enum_<Layout>(module, "Layout").value("CPU", Layout::kCpu).value("NVIDIA", Layout::kNvidia);
+  py::enum_<Role>(module, "Role").value("TARGET", kTarget).value("DRAFT", kDraft);
   py::enum_<Stage>(module, "Stage")
       .value("QKV", kQkv)
       .value("ATTENTION", kAttention)
@@ -259,7 +284,13 @@ PYBIND11_MODULE(_core, module) {
   module.attr("STALLED") = u32(kStalled);
   module.attr("NOT_FINITE") = u32(kNotFinite);
   module.attr("STOPPED") = u32(kStopped);
-  module.attr("CANCELLED") = u32(kCancelled);
+  module.attr("YIELDED") = u32(kYielded);
+  module.attr("FINE") = u32(kFine);
+  module.attr("DRAFT_PLACES") = kDraftPlaces;
+  module.attr("OPENS_STEP") = kOpensStep;
+  module.attr("GAP") = kGap;
+  module.attr("GAP_LENGTH") = kGapLength;
+  module.attr("MAX_REQUESTS") = kMaxRequests;
 
   module.def("tiles_bytes", host::tiles_bytes);
   module.def("pair_position", [](Layout layout, Format format, int output, int pair) {

@@ -14,6 +14,7 @@ from monokernel.errors import (
     MonokernelError,
     NotEnoughMemoryError,
     PromptError,
+    QueueFullError,
     UnsupportedModelError,
 )
 from monokernel.model import Model, load
@@ -31,6 +32,7 @@ __all__ = [
     "MonokernelError",
     "NotEnoughMemoryError",
     "PromptError",
+    "QueueFullError",
     "Stats",
     "UnsupportedModelError",
     "generate",

@@ -17,7 +17,13 @@ REPLY_END: int
 STALLED: int
 NOT_FINITE: int
 STOPPED: int
-CANCELLED: int
+YIELDED: int
+FINE: int
+DRAFT_PLACES: int
+OPENS_STEP: int
+GAP: int
+GAP_LENGTH: int
+MAX_REQUESTS: int
 
 class Format(Enum):
     PACKED = 0
@@ -27,6 +33,10 @@ class Format(Enum):
 class Layout(Enum):
     CPU = 0
     NVIDIA = 1
+
+class Role(Enum):
+    TARGET = 0
+    DRAFT = 1
 
 class Stage(Enum):
     QKV = 0
@@ -80,6 +90,7 @@ class Shape(_Record):
 
 class Matrix(_Record): ...
 class Weights(_Record): ...
+class Instance(_Record): ...
 class Workspace(_Record): ...
 class Sequence(_Record): ...
 
@@ -87,9 +98,11 @@ class Sampling(_Record):
     @property
     def reply_words(self) -> int: ...
 
-class Request(_Record):
-    def divide_prompt(self, length: int, max_rows: int) -> None: ...
+class Experience(_Record):
+    @staticmethod
+    def initial(row_cost: float, draft_cost: float, timed: bool) -> Experience: ...
 
+class Request(_Record): ...
 class Launch(_Record): ...
 class Chore(_Record): ...
 

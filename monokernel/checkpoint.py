@@ -17,6 +17,7 @@ MODELS_PACKAGE = "monokernel.models"
 OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]
 # Older versions of transformers saved this buffer, which follows from the config.
 DERIVED_TENSOR = "rotary_emb.inv_freq"
+LEAST_SHARED_VOCABULARY = 0.95
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,19 @@ def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
     eos = _ids(raw_config.get("eos_token_id")) | _ids(generation_config.get("eos_token_id"))
     eos |= _ids(tokenizer.eos_token_id if tokenizer is not None else None)
     return Checkpoint(files, config, description, tensors, tokenizer, generation_config, eos)
+
+
+def open_draft(name: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
+    """Its ids must mean what the target's do. A few added tokens may differ: the guesses at those are just wrong."""
+    draft = open_checkpoint(name)
+    if draft.tokenizer is not None and target.tokenizer is not None:
+        wanted, found = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
+        if (shared := len(wanted.items() & found.items()) / len(wanted)) < LEAST_SHARED_VOCABULARY:
+            raise UnsupportedModelError(
+                f"the draft model {draft.files.name} has only {shared:.0%} of the tokens of {target.files.name}; "
+                "choose one with the same tokenizer"
+            )
+    return draft
 
 
 def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:

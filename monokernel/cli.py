@@ -28,6 +28,8 @@ OPTION_FLAGS: dict[str, dict[str, Any]] = {
     "frequency_penalty": {"type": float, "help": "the same, for each time that the reply has it"},
     "seed": {"type": int, "help": "the same seed gives the same reply"},
     "stop": {"action": "append", "help": "end the reply at this text; may be repeated"},
+    "speculate": {"action": argparse.BooleanOptionalAction, "help": "guess tokens ahead; the reply is the same"},
+    "prediction": {"help": "text that the reply will probably repeat"},
     "ignore_eos": {"action": "store_true", "default": None, "help": "go on past the end-of-sequence token"},
 }
 LOAD_FLAGS: dict[str, dict[str, Any]] = {
@@ -35,6 +37,7 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "weights": {"default": "auto", "choices": WEIGHTS, "help": "auto packs them exactly; bf16 is plain storage"},
     "kv_cache": {"default": "bf16", "choices": KV_CACHES, "help": "fp8 halves the cache, and costs accuracy"},
     "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
+    "draft": {"help": "a smaller model with the same tokenizer, to guess tokens ahead"},
     "revision": {"help": "a branch, tag or commit on the Hub"},
 }
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -78,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(run=lambda _: print(report()))
     benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
     bench.add_arguments(benchmark)
-    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights", "kv_cache")})
+    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights", "kv_cache", "draft")})
     benchmark.set_defaults(run=bench.run)
     return parser
 
@@ -148,6 +151,6 @@ def _print_reply(model: Model, prompt: Prompt, options: dict[str, Any], pieces: 
 
 def _summary(stats: Stats, model: Model) -> str:
     return (
-        f"[{stats.generated_tokens} tokens, {stats.tokens_per_second:,.1f} tokens/s, "
+        f"[{stats.generated_tokens} tokens in {stats.steps} steps, {stats.tokens_per_second:,.1f} tokens/s, "
         f"first token in {1000 * stats.time_to_first_token:,.0f} ms; {model.engine.backend.describe()}]"
     )

@@ -25,6 +25,10 @@ class NotEnoughMemoryError(MonokernelError, MemoryError):
     """The weights or the context do not fit."""
 
 
+class QueueFullError(MonokernelError, RuntimeError):
+    """Too many requests are waiting. A later one may get in."""
+
+
 class KernelError(MonokernelError, RuntimeError):
     """A request ended in a stall or a NaN. The model stays usable."""
 

@@ -1,11 +1,12 @@
-"""One launch of the kernel, as the host sees it."""
+"""One launch of the kernel, and each request's reply from it, as the host sees them."""
 
-import threading
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from monokernel import _core
+from monokernel._core import EMPTY, OPENS_STEP, REPLY_END
 from monokernel.backends.base import Backend, Kernel, Run
 from monokernel.errors import KernelError
 
@@ -16,80 +17,135 @@ LAYER_STAGES = (
     "the gate projection",
     "the down projection",
 )
-# The host's word and the kernel's are on different cache lines.
-CANCEL_AT, REPLY_AT = 0, 32
+PROGRESS_WORDS = 2
+
+
+class Token(NamedTuple):
+    id: int
+    opens_step: bool
+    logprob_words: list[int]
 
 
 class Flight:
-    """Starts the kernel, reads its reply, and keeps alive the memory that it uses."""
+    """Starts the kernel, and keeps alive the memory that it uses."""
 
-    def __init__(self, backend: Backend, max_tokens: int, token_words: int) -> None:
-        self._token_words = token_words
-        self._polls = not backend.wakes_host
-        self._host = backend.host_words(REPLY_AT + max_tokens * token_words + 1).fill_(-1)
-        self._words = self._host.numpy().view(np.uint32)
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._yield = backend.host_words(1).fill_(-1)
+        self._yield_word = self._yield.numpy()
         self._alarm = torch.full((2,), -1, dtype=torch.int32, device=backend.device)
-        self._read = 0
-        self._unparsed: list[int] = []
         self._run: Run | None = None
-        self.owner = threading.current_thread()
-        self.verdict: int | None = None
+        self._memory: object = None
 
-    def request_fields(self) -> dict[str, int]:
-        return {"cancel": self._host[CANCEL_AT:].data_ptr(), "reply": self._host[REPLY_AT:].data_ptr()}
-
-    def workspace_fields(self) -> dict[str, int]:
-        return {"abort": self._alarm.data_ptr(), "stalled": self._alarm[1:].data_ptr()}
+    def addresses(self) -> tuple[int, int, int]:
+        """Of Launch::yield, Workspace::abort and Workspace::stalled."""
+        return self._yield.data_ptr(), self._alarm.data_ptr(), self._alarm[1:].data_ptr()
 
     def start(self, kernel: Kernel, launch: _core.Launch, memory: object) -> None:
         self._memory = memory
         self._run = kernel.launch(launch)
 
-    def read(self) -> list[list[int]]:
-        """Waits for more of the reply, and returns the words of each whole token in it. The end sets `verdict`."""
-        while not (words := _core.read_reply(self._words[REPLY_AT:], self._read, self._polls)):
-            if self.finished() and self._words[REPLY_AT + self._read] == _core.EMPTY:
-                raise KernelError("the kernel ended without finishing its reply")
-        self._read += len(words)
-        words, size = self._unparsed + words, self._token_words
-        tokens = []
-        for start in range(0, len(words), size):
-            if words[start] & _core.REPLY_END:
-                self.verdict = words[start] ^ _core.REPLY_END
-            elif start + size <= len(words):
-                tokens.append(words[start : start + size])
-        self._unparsed = words[len(tokens) * size :]
-        return tokens
+    @property
+    def started(self) -> bool:
+        return self._run is not None
 
-    def cancel(self) -> None:
-        """The kernel ends after the pass that it is in."""
-        self._words[CANCEL_AT] = 0
+    def ask_to_yield(self) -> None:
+        """The kernel ends after the step that it is in."""
+        self._yield_word[0] = 0
 
     def finished(self) -> bool:
         return self._run is None or self._run.finished()
 
-    def join(self) -> None:
+    def land(self) -> None:
+        """Any thread may call this, at any time."""
+        self.ask_to_yield()
         if self._run is not None:
             self._run.join()
-        self._memory = None
+            self._memory = None
+
+    def error(self, verdict: int, layers: list[int]) -> KernelError:
+        """`layers` has each model's count."""
+        if verdict == _core.STALLED:
+            place = _name_place(int(self._alarm[1]), layers)
+            return KernelError(f"a worker stalled: the others gave up waiting at {place}")
+        place = _name_place(verdict - _core.NOT_FINITE, layers)
+        return KernelError(f"a NaN or an infinity appeared at or just before {place}; check the weights")
+
+
+class Reply:
+    """The tokens at positions `start` to `end`, unless the request leaves the launch early."""
+
+    def __init__(self, flight: Flight, start: int, end: int, token_words: int) -> None:
+        self.flight, self.start, self.end, self._token_words = flight, start, end, token_words
+        self.memory = flight.backend.host_words(PROGRESS_WORDS + (end - start) * token_words + 1).fill_(-1)
+        self._progress, self._words = np.split(self.memory.numpy().view(np.uint32), [PROGRESS_WORDS])
+        self._read = 0
+        self._unparsed: list[int] = []
+        self.exhausted = False  # whether read() has reached the end
+
+    def request_fields(self) -> dict[str, int]:
+        return {"progress": self.memory.data_ptr(), "reply": self._words.ctypes.data, "end": self.end}
+
+    def read(self) -> list[Token]:
+        """Waits for more of the reply, and returns each whole token in it. This is for the request's one reader."""
+        while not (words := _core.read_reply(self._words, self._read, not self.flight.backend.wakes_host)):
+            if self.flight.finished() and self._words[self._read] == EMPTY:
+                if self.flight.started:
+                    raise KernelError("the kernel ended without finishing its reply")
+                words = [REPLY_END]  # the thread that was to start it was interrupted
+                break
+        self._read += len(words)
+        words, size = self._unparsed + words, self._token_words
+        tokens = []
+        for at in range(0, len(words), size):
+            if words[at] & REPLY_END:
+                self.exhausted = True
+            elif at + size <= len(words):
+                tokens.append(Token(words[at] & ~OPENS_STEP, words[at] >= OPENS_STEP, words[at + 1 : at + size]))
+        self._unparsed = words[len(tokens) * size :]
+        return tokens
+
+    # The rest is for any thread.
 
     @property
-    def left_clean(self) -> bool:
-        """After a stall, attention's partial sums may not have been emptied. This is for a launch that has finished."""
-        words = self._words[REPLY_AT :: self._token_words]
-        return bool((words != _core.REPLY_END | _core.STALLED).all())
+    def verdict(self) -> int | None:
+        """None while the request is in the launch."""
+        last = self._last_word()
+        return None if last == EMPTY else last & ~(REPLY_END | OPENS_STEP)
 
-    def raise_if_failed(self, layers: int) -> None:
-        if self.verdict == _core.STALLED:
-            place = _name_place(int(self._alarm[1]), layers)
-            raise KernelError(f"a worker stalled: the others gave up waiting at {place}")
-        if self.verdict is not None and self.verdict < _core.STOPPED:
-            place = _name_place(self.verdict - _core.NOT_FINITE, layers)
-            raise KernelError(f"a NaN or an infinity appeared at or just before {place}; check the weights")
+    @property
+    def stopped(self) -> bool:
+        return self.verdict == _core.STOPPED
+
+    @property
+    def stop_took_a_step(self) -> bool:
+        return self._last_word() == REPLY_END | OPENS_STEP | _core.STOPPED
+
+    @property
+    def fulfilled(self) -> bool:
+        return self.verdict == _core.FINE
+
+    def token_ids(self) -> list[int]:
+        ids: list[int] = (self._words[:: self._token_words][: self._count()] & (OPENS_STEP - 1)).tolist()
+        return ids
+
+    def computed(self, role: _core.Role) -> int:
+        """Known once the launch has ended."""
+        return int(self._progress[role.value])
+
+    def _count(self) -> int:
+        return int((self._words[:: self._token_words] >= REPLY_END).argmax())
+
+    def _last_word(self) -> int:
+        word = int(self._words[self._count() * self._token_words])
+        return word if word >= REPLY_END else EMPTY  # a token has just taken its place
 
 
-def _name_place(place: int, layers: int) -> str:
-    if place < 0:
-        return "the embedding"
-    layer, stage = divmod(place, len(LAYER_STAGES))
-    return f"{LAYER_STAGES[stage]} of layer {layer}" if layer < layers else ("the LM head", "the vote")[stage]
+def _name_place(place: int, layers: list[int]) -> str:
+    role, place = divmod(place + 1, _core.DRAFT_PLACES)
+    layer, stage = divmod(place - 1, len(LAYER_STAGES))
+    if layer < 0:
+        name = "the embedding"
+    else:
+        name = f"{LAYER_STAGES[stage]} of layer {layer}" if layer < layers[role] else ("the LM head", "the vote")[stage]
+    return name + " of the draft model" * role

@@ -5,7 +5,6 @@ A page that two sequences share is full, and is never written again. A sequence 
 
 import weakref
 from array import array
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +40,18 @@ class Conversation:
 
 
 class Lease:
-    """The pages of a request in progress. When memory runs out, the cache takes them back for another request."""
+    """The pages of a request in progress. When memory runs out, one that is not `seated` loses them."""
 
     def __init__(self) -> None:
         self.pages: list[Page] = []
+        self.computed = 0  # how many positions have entries
+        self.seated = False
+
+    def trim(self, positions: int) -> None:
+        del self.pages[pages_for(positions) :]
+
+    def clear(self) -> None:
+        self.pages, self.computed = [], 0
 
 
 @dataclass(frozen=True)
@@ -56,32 +63,41 @@ class SequenceView:
 
 
 class KvCache:
-    """The caller holds the engine's lock, except for offer()."""
+    """It is used only in a turn, when no launch is running."""
 
     def __init__(self, shape: _core.Shape, rope: Rope, device: torch.device, capacity: int) -> None:
-        self._shape, self._rope, self._device, self._capacity = shape, rope, device, capacity
+        self._shape, self._rope, self._device, self.capacity = shape, rope, device, capacity
         self._turns = torch.empty(0, 2, shape.head_width // 2, dtype=torch.float32, device=device)
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._kept: list[Conversation] = []  # the least recently used first
-        self._offered: deque[Conversation] = deque()
 
     @property
     def live_pages(self) -> int:
         return len(self._live)
 
-    def offer(self, tokens: list[int], pages: list[Page]) -> None:
-        """Keeps the tokens' entries for later requests. It never waits, so any thread or finaliser can call it."""
-        if tokens and pages:
-            self._offered.append(Conversation(np.asarray(array("i", tokens)), pages[: pages_for(len(tokens))]))
+    def free_pages(self) -> int:
+        """How many can be had with nothing evicted."""
+        return self.capacity - len(self._live)
 
-    def reuse(self, tokens: list[int], lease: Lease) -> int:
-        """Gives the lease the longest prefix of the tokens that has entries, and returns its length."""
-        self._admit_offered()
+    def offer(self, tokens: list[int], pages: list[Page]) -> None:
+        """Keeps the tokens' entries for later requests."""
+        if not tokens:
+            return
+        new = Conversation(np.asarray(array("i", tokens)), pages[: pages_for(len(tokens))])
+        related = {old: old.shared_length(new.tokens) for old in self._kept}
+        # Of two conversations where one continues the other, only the longer is kept.
+        new = next((old for old, length in related.items() if length == len(new.tokens)), new)
+        others = [old for old, length in related.items() if length < len(old.tokens) and old is not new]
+        self._kept = [*others, new][-MOST_CONVERSATIONS:]
+
+    def reuse(self, tokens: list[int], lease: Lease) -> None:
+        """Gives the lease the longest prefix of the tokens that has entries."""
+        self._leases.add(lease)
         wanted = np.asarray(array("i", tokens))
         lengths = [conversation.shared_length(wanted) for conversation in self._kept]
         if (length := max(lengths, default=0)) == 0:
-            return 0
+            return
         source = self._kept[lengths.index(length)]
         # To share a system prompt with a conversation is not to use it.
         if 2 * length >= len(source.tokens):
@@ -92,13 +108,7 @@ class KvCache:
         if length % PAGE_POSITIONS:
             original, pages[-1] = pages[-1], self._new_page(lease)
             pages[-1].memory.copy_(original.memory)
-        lease.pages = pages
-        return length
-
-    def room(self, lease: Lease) -> int:
-        """How many positions the lease can have with nothing evicted."""
-        self._admit_offered()
-        return (len(lease.pages) + self._capacity - len(self._live)) * PAGE_POSITIONS
+        lease.pages, lease.computed = pages, length
 
     def view(self, lease: Lease, positions: int) -> SequenceView:
         """Adds pages to the lease, until it holds that many positions."""
@@ -114,36 +124,21 @@ class KvCache:
         record = _core.Sequence(pages=table.data_ptr(), turns=self._turns.data_ptr())
         return SequenceView(record, (table, self._turns, [*pages]))
 
-    def clear(self) -> None:
-        while self._evict(sparing=None):
-            pass
-
-    def _evict(self, sparing: Lease | None) -> bool:
-        """Drops the least recently used conversation, or failing that another request's pages."""
-        self._admit_offered()
+    def _evict(self, sparing: Lease) -> bool:
+        """Drops the least recently used conversation, or failing that the pages of a request that is not running."""
         if self._kept:
             del self._kept[0]
             return True
         for lease in self._leases:
-            if lease is not sparing and lease.pages:
-                lease.pages = []
+            if lease is not sparing and lease.pages and not lease.seated:
+                lease.clear()
                 return True
         return False
 
-    def _admit_offered(self) -> None:
-        while self._offered:
-            new = self._offered.popleft()
-            related = {old: old.shared_length(new.tokens) for old in self._kept}
-            # Of two conversations where one continues the other, only the longer is kept.
-            new = next((old for old, length in related.items() if length == len(new.tokens)), new)
-            self._kept = [old for old, length in related.items() if length < len(old.tokens) and old is not new]
-            self._kept = [*self._kept, new][-MOST_CONVERSATIONS:]
-
     def _new_page(self, lease: Lease) -> Page:
-        self._admit_offered()
         while True:
             try:
-                if len(self._live) < self._capacity:
+                if len(self._live) < self.capacity:
                     page = Page(torch.empty(self._shape.page_bytes, dtype=torch.uint8, device=self._device))
                     self._live.add(page)
                     return page

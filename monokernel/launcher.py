@@ -1,91 +1,128 @@
-"""Fills in the kernel's argument for a job, and owns the memory that the workers share."""
+"""Fills in the kernel's argument for some jobs, and starts it."""
 
 import math
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from monokernel import _core
+from monokernel._core import GAP, GAP_LENGTH, Role, Stage
 from monokernel.backends.base import Backend, Kernel
-from monokernel.flight import Flight
+from monokernel.flight import Flight, Reply
+from monokernel.instance import Instance
 from monokernel.job import Job
-from monokernel.kv_cache import SequenceView
-from monokernel.weights import Weights
 
 # Below this, dividing by the temperature leaves float32 too few bits for the noise.
 LOWEST_TEMPERATURE = 1e-5
 
 
 class Launcher:
-    def __init__(self, weights: Weights, kernel: Kernel, backend: Backend, choosable: int) -> None:
+    def __init__(self, instances: list[Instance], kernel: Kernel, backend: Backend, choosable: int) -> None:
         self.max_rows = _core.MAX_ROWS
-        self._weights, self._kernel, self._backend, self._choosable = weights, kernel, backend, choosable
-        shape, device = weights.shape, backend.device
-        self._outputs = shape.outputs(_core.Stage.HEAD)
-        words = shape.mailbox_words + _core.BALLOT_WORDS * backend.workers
-        self._boxes = torch.empty(words, dtype=torch.int32, device=device)
-        self._partials = torch.empty(shape.partial_words, dtype=torch.int32, device=device)
-        self._partials_are_empty = False
-        self._scores = torch.empty(2 * self._outputs, dtype=torch.float32, device=device)
-        self._residual = torch.empty(_core.MAX_ROWS, shape.stream_width, dtype=torch.float32, device=device)
-        self._workspace = (self._boxes, self._partials, self._scores, self._residual)
-        self.flights: list[Flight] = []  # the latest, if any
+        self._instances, self._kernel, self._backend, self._choosable = instances, kernel, backend, choosable
+        self._outputs = max(instance.shape.outputs(Stage.HEAD) for instance in instances)
+        self._ballots = torch.empty(_core.BALLOT_WORDS * backend.workers, dtype=torch.int32, device=backend.device)
+        self._logits = torch.empty(_core.MAX_ROWS + 1, self._outputs, dtype=torch.float32, device=backend.device)
+        sizes = [instance.weights.bytes_per_token for instance in instances]
+        self.assume_costs(backend.row_cost, sizes[-1] / sizes[0], timed=True)
 
-    def launch(self, job: Job, sequence: SequenceView, max_tokens: int, logits: torch.Tensor | None) -> Flight:
-        """The latest flight must have finished."""
-        backend, shape = self._backend, self._weights.shape
-        self._boxes.fill_(-1)
-        self._partials_are_empty &= all(flight.left_clean for flight in self.flights)
-        if not self._partials_are_empty and len(job.tokens) + max_tokens > _core.PAGE_POSITIONS:
-            self._partials.fill_(-1)
-            self._partials_are_empty = True
-        sampling, tables = self._sampling(job)
-        flight = Flight(backend, max_tokens, sampling.reply_words)
-        ids = torch.tensor([*job.stop_tokens, *job.tokens[job.computed :]], dtype=torch.int32, device=backend.device)
-        request = _core.Request(
-            prompt=ids[len(job.stop_tokens) :].data_ptr(),
-            start=job.computed,
-            max_tokens=max_tokens,
-            stop_tokens=ids.data_ptr(),
-            stop_count=len(job.stop_tokens),
-            logits=0 if logits is None else logits.data_ptr(),
-            **flight.request_fields(),
-        )
-        request.divide_prompt(len(job.tokens) - job.computed, self.max_rows)
+    def assume_costs(self, row: float, draft_pass: float, timed: bool = False) -> None:
+        """Of each row after the first and of the draft model, in plain steps. If `timed`, the kernel corrects them."""
+        record = bytearray(bytes(_core.Experience.initial(row, draft_pass, timed)))
+        self._experience = torch.frombuffer(record, dtype=torch.uint8).to(self._backend.device, copy=True)
+
+    @contextmanager
+    def free_rows(self) -> Iterator[None]:
+        """For benchmarks: every guess that has a chance is tried."""
+        learnt = self._experience
+        self.assume_costs(row=0, draft_pass=0.01)
+        try:
+            yield
+        finally:
+            self._experience = learnt
+
+    def instances_for(self, job: Job) -> list[Instance]:
+        return self._instances if job.speculates else self._instances[:1]
+
+    def launch(self, flight: Flight, ends: dict[Job, int]) -> None:
+        """Runs each job until it has that many tokens. No other launch may be running."""
+        memory: list[object] = [self._instances, self._ballots, self._logits, self._experience]
+        requests = [self._request(flight, job, end, memory) for job, end in ends.items()]
+        yield_word, abort, stalled = flight.addresses()
         launch = _core.Launch(
-            shape=shape,
-            weights=self._weights.record(),
+            instances=[instance.record(max(ends.values())) for instance in self._instances],
             workspace=_core.Workspace(
-                mailboxes=self._boxes.data_ptr(),
-                partials=self._partials.data_ptr(),
-                ballots=self._boxes[shape.mailbox_words :].data_ptr(),
-                scores=self._scores.data_ptr(),
-                residual=self._residual.data_ptr(),
-                **flight.workspace_fields(),
+                ballots=self._ballots.fill_(-1).data_ptr(),
+                abort=abort,
+                stalled=stalled,
+                logits=self._logits.data_ptr(),
+                scores=self._logits[-1].data_ptr(),
+                experience=self._experience.data_ptr(),
             ),
-            sequence=sequence.record,
-            sampling=sampling,
-            request=request,
-            workers=backend.workers,
-            timeout_us=int(backend.timeout * 1e6),
+            requests=requests,
+            request_count=len(requests),
+            max_rows=self.max_rows,
+            workers=self._backend.workers,
+            timeout_us=int(self._backend.timeout * 1e6),
+            yield_word=yield_word,
         )
-        self.flights[:] = [flight]
-        flight.start(self._kernel, launch, memory=(self._weights, self._workspace, sequence, tables, ids, logits))
-        return flight
+        flight.start(self._kernel, launch, memory)
 
-    def _sampling(self, job: Job) -> tuple[_core.Sampling, dict[str, torch.Tensor]]:
-        settings, arrays = job.settings, {}
+    def _request(self, flight: Flight, job: Job, end: int, memory: list[object]) -> _core.Request:
+        job.tensors = job.tensors or self._tensors(job)
+        addresses = {name: tensor.data_ptr() for name, tensor in job.tensors.items()}
+        leases = {instance: job.leases[instance.role] for instance in self.instances_for(job)}
+        # The last token of a reply gets no entries.
+        views = [instance.cache.view(lease, end - (job.logits_from is None)) for instance, lease in leases.items()]
+        sampling = self._sampling(job, addresses)
+        job.reply = Reply(flight, len(job.tokens), end, sampling.reply_words)
+        job.unread.append(job.reply)
+        memory += [views, job.tensors, job.reply.memory]
+        return _core.Request(
+            sequences=[view.record for view in views],
+            sampling=sampling,
+            text=addresses["text"],
+            tokens_at=len(job.tensors["text"]) - job.end,
+            length=len(job.tokens),
+            computed=[lease.computed for lease in leases.values()],
+            speculates=job.speculates,
+            stop_tokens=addresses["stop_tokens"],
+            stop_count=len(job.stop_tokens),
+            logits=addresses.get("logits", 0),
+            logits_from=job.logits_from or 0,
+            **job.reply.request_fields(),
+        )
+
+    def _tensors(self, job: Job) -> dict[str, torch.Tensor]:
+        """Made for the job's first launch. The kernel keeps them up to date."""
+        settings, device, gap = job.settings, self._backend.device, [GAP] * GAP_LENGTH
+        # The prediction follows the prompt's end, as the reply does, so that the two match from their first token.
+        predicted = [*gap, *job.tokens[-GAP_LENGTH:], *job.prediction] if job.prediction and job.speculates else []
+        known = np.asarray(array("i", predicted + gap + job.tokens))
+        arrays: dict[str, NDArray[np.generic]] = {"stop_tokens": np.array(job.stop_tokens, np.int32)}
         if (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0):
-            tokens = np.array(job.tokens)
-            occurrences = np.bincount(tokens[job.prompt_length :], minlength=self._outputs).astype(np.uint32)
-            occurrences[tokens[: job.prompt_length]] |= _core.IN_PROMPT
+            prompt, reply = np.split(known[-len(job.tokens) :], [job.prompt_length])
+            occurrences = np.bincount(reply, minlength=self._outputs).astype(np.uint32)
+            occurrences[prompt] |= _core.IN_PROMPT
             arrays["occurrences"] = occurrences.view(np.int32)
         if settings.logit_bias:
-            biases = np.zeros(self._outputs, np.float32)
-            biases[list(settings.logit_bias)] = list(settings.logit_bias.values())
-            arrays["biases"] = biases.view(np.int32)
-        tables = {name: torch.tensor(array, device=self._backend.device) for name, array in arrays.items()}
-        sampling = _core.Sampling(
+            arrays["biases"] = np.zeros(self._outputs, np.float32)
+            arrays["biases"][list(settings.logit_bias)] = list(settings.logit_bias.values())
+        tensors = {name: torch.tensor(values, device=device) for name, values in arrays.items()}
+        tensors["text"] = torch.empty(len(known) + job.end - len(job.tokens), dtype=torch.int32, device=device)
+        tensors["text"][: len(known)] = torch.from_numpy(known)
+        if job.logits_from is not None:
+            size = (job.end - job.logits_from, self._instances[Role.TARGET.value].shape.outputs(Stage.HEAD))
+            tensors["logits"] = torch.full(size, torch.nan, dtype=torch.float32, device=device)
+        return tensors
+
+    def _sampling(self, job: Job, addresses: dict[str, int]) -> _core.Sampling:
+        settings = job.settings
+        return _core.Sampling(
             seed=settings.seed,
             temperature=settings.temperature if settings.temperature >= LOWEST_TEMPERATURE else 0,
             top_k=settings.top_k if settings.top_k < self._choosable else 0,
@@ -96,6 +133,6 @@ class Launcher:
             frequency_penalty=settings.frequency_penalty,
             choosable=self._choosable,
             logprobs=-1 if settings.logprobs is None else min(settings.logprobs, self._choosable),
-            **{name: table.data_ptr() for name, table in tables.items()},
+            occurrences=addresses.get("occurrences", 0),
+            biases=addresses.get("biases", 0),
         )
-        return sampling, tables

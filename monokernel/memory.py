@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from monokernel._core import PAGE_POSITIONS, Shape, Stage
+from monokernel._core import MAX_ROWS, PAGE_POSITIONS, Shape, Stage
 from monokernel.backends.base import Backend
 from monokernel.errors import NotEnoughMemoryError
 from monokernel.kv_cache import pages_for
@@ -35,9 +35,11 @@ def gigabytes(count: float) -> str:
     return f"{count / 1e9:.3g} GB"
 
 
-def divide_memory(shape: Shape, limit: int, weight_bytes: int, free: int, backend: Backend, storage: Storage) -> Budget:
-    """`limit` is the model's own longest context."""
-    wanted = storage.max_context
+def divide_memory(
+    shapes: list[Shape], limit: int, weight_bytes: int, free: int, backend: Backend, storage: Storage
+) -> Budget:
+    """`shapes` are the target's and any draft model's, and `limit` is the target's own longest context."""
+    shape, wanted = shapes[0], storage.max_context
     if wanted is not None and wanted > limit:
         raise ValueError(f"max_context={wanted} is more than this model's limit of {limit}")
     available = min(free, storage.max_memory or free)
@@ -51,10 +53,11 @@ def divide_memory(shape: Shape, limit: int, weight_bytes: int, free: int, backen
     while chunk > 16 and chunk * token_bytes > for_prefill - slice_bytes:
         chunk //= 2
 
-    fixed = weight_bytes + 4 * (shape.mailbox_words + shape.partial_words)
+    fixed = weight_bytes + 4 * sum(one.mailbox_words + one.partial_words for one in shapes)
+    fixed += 4 * (MAX_ROWS + 1) * shape.outputs(Stage.HEAD)
     fixed += slice_bytes + min(chunk, wanted or limit) * token_bytes
     # A position also has its row of the RoPE table, and a copy of one layer's entries during prefill.
-    page = shape.page_bytes + PAGE_POSITIONS * shape.head_width * (4 + 2 * size * shape.kv_heads)
+    page = sum(one.page_bytes + PAGE_POSITIONS * one.head_width * (4 + 2 * size * one.kv_heads) for one in shapes)
     pages = int(available * (1 - MARGIN) - fixed) // page
     fits = (pages - 1) * PAGE_POSITIONS  # one is spare, for the copy of a part-filled page
     if fits < 1:

@@ -11,14 +11,14 @@ from transformers import PreTrainedTokenizerBase
 
 from monokernel.backends import choose_backend
 from monokernel.backends.base import Backend
-from monokernel.checkpoint import Checkpoint, open_checkpoint
+from monokernel.checkpoint import Checkpoint, open_checkpoint, open_draft
 from monokernel.engine import Engine
 from monokernel.errors import PromptError
 from monokernel.job import Job
 from monokernel.memory import Storage
 from monokernel.options import Options, Settings, check_options, is_integer, read_defaults
 from monokernel.outputs import Chunk, Completion
-from monokernel.prompts import Prompt, check_ids, encode
+from monokernel.prompts import Prompt, check_ids, encode, encode_prediction
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
@@ -36,6 +36,7 @@ def load(
     max_memory: int | None = None,
     prefix_cache: bool = True,
     kv_cache: Literal["bf16", "fp8"] = "bf16",
+    draft: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Loads a Hugging Face checkpoint, from the Hub or from a folder, and readies the kernel for it."""
     choices = [
@@ -49,20 +50,25 @@ def load(
     for name, value in {"max_context": max_context, "max_memory": max_memory}.items():
         if value is not None and not (is_integer(value) and value >= 1):
             raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
+    if not isinstance(draft, str | os.PathLike | None):
+        raise ValueError(f"draft must be a model's name or folder, not {draft!r}")
     backend = choose_backend(device)
     storage = Storage(weights == "auto", kv_cache == "fp8", prefix_cache, max_context, max_memory)
-    return Model(open_checkpoint(name_or_folder, revision), backend, storage)
+    checkpoint = open_checkpoint(name_or_folder, revision)
+    return Model(checkpoint, backend, storage, None if draft is None else open_draft(draft, checkpoint))
 
 
 class Model:
-    """A model on a device, as load() returns it. Any thread may use it; requests take turns."""
+    """A model on a device, as load() returns it. Any thread may use it, and up to eight requests share each step."""
 
     name: str
     device: torch.device
     tokenizer: PreTrainedTokenizerBase | None
     max_context: int
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, storage: Storage) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, storage: Storage, draft: Checkpoint | None = None
+    ) -> None:
         self.name, self.device, self.tokenizer = checkpoint.files.name, backend.device, checkpoint.tokenizer
         self._defaults = read_defaults(checkpoint.generation_config)
         self._vocabulary, self._eos = checkpoint.description.vocabulary, checkpoint.eos_token_ids
@@ -70,8 +76,8 @@ class Model:
         if self.tokenizer is not None:
             self._special = special_ids(self.tokenizer)
             choosable = min(choosable, max(self.tokenizer.get_vocab().values()) + 1)
-        self._engine: Engine | None = Engine(checkpoint, backend, storage, choosable)
-        self.max_context = self._engine.budget.max_context
+        self._engine: Engine | None = Engine([checkpoint, *filter(None, [draft])], backend, storage, choosable)
+        self.max_context = self._engine.max_context
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues a string or token ids, or answers chat messages."""
@@ -95,7 +101,8 @@ class Model:
         text = None
         if self.tokenizer is not None:
             text = ReplyText(Detokenizer(self.tokenizer, self._special, ids, isinstance(prompt, str)), settings.stop)
-        job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}))
+        prediction = encode_prediction(settings.prediction, self.tokenizer, self._vocabulary)[: self.max_context]
+        job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}), prediction)
         return chunks(job, engine.generate(job), text, started)
 
     def logits(self, token_ids: Prompt) -> torch.Tensor:

@@ -2,11 +2,12 @@
 
 import numbers
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from monokernel.errors import UnsupportedModelError
+from monokernel.prompts import Array
 
 MOST_LOGPROBS = 20
 
@@ -29,6 +30,7 @@ class Options(TypedDict, total=False):
     stop_token_ids: Iterable[int] | None
     ignore_eos: bool | None
     speculate: bool | None
+    prediction: str | Sequence[int] | Array | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -51,6 +53,7 @@ class Settings:
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     speculate: bool = True
+    prediction: str | Sequence[int] | Array = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -95,6 +98,11 @@ RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     ),
     "ignore_eos": ("True or False", lambda v: isinstance(v, bool), bool),
     "speculate": ("True or False", lambda v: isinstance(v, bool), bool),
+    "prediction": (
+        "text or token ids",
+        lambda v: isinstance(v, str | list | tuple | range) or hasattr(v, "tolist"),
+        lambda v: v,
+    ),
     "chat_template_kwargs": ("a mapping", lambda v: isinstance(v, Mapping), dict),
 }
 LISTS = ("stop", "stop_token_ids")

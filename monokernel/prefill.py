@@ -23,13 +23,24 @@ class PrefillChunk:
     """Some consecutive tokens of one sequence, on their way through the model."""
 
     def __init__(
-        self, weights: Weights, kernel: Kernel, dtype: torch.dtype, slice_bytes: int, sequence: SequenceView, start: int
+        self,
+        weights: Weights,
+        role: _core.Role,
+        kernel: Kernel,
+        dtype: torch.dtype,
+        slice_bytes: int,
+        sequence: SequenceView,
+        start: int,
     ) -> None:
         self._weights, self._kernel, self._shape = weights, kernel, weights.shape
         self._dtype, self._slice_bytes, self._start = dtype, slice_bytes, start
         self._device, self._sequence = weights.embedding.device, sequence
         self._common = _core.Chore(
-            shape=self._shape, weights=weights.record(), sequence=sequence.record, float32=dtype == torch.float32
+            shape=self._shape,
+            role=role,
+            weights=weights.record(),
+            sequence=sequence.record,
+            float32=dtype == torch.float32,
         )
 
     def fill_cache(self, tokens: list[int], between_layers: Callable[[], None]) -> None:
@@ -49,7 +60,9 @@ class PrefillChunk:
     def _run_layers(self, tokens: list[int], layers: int, between_layers: Callable[[], None]) -> torch.Tensor:
         """Returns the normalised input of the next layer, or of the head."""
         self._count = len(tokens)
-        self._residual = self._weights.embedding[torch.tensor(tokens, device=self._device)].float()
+        # A draft model's vocabulary may be the shorter.
+        ids = torch.tensor(tokens, device=self._device).clamp(max=self._shape.vocabulary - 1)
+        self._residual = self._weights.embedding[ids].float()
         x = self._norm(0, 0, Stage.QKV)
         for layer in range(layers):
             between_layers()

@@ -30,14 +30,23 @@ def encode(prompt: Prompt, tokenizer: PreTrainedTokenizerBase | None, template_k
     text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer, template_kwargs)
     if not text:
         raise PromptError("the prompt is empty")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(f"the prompt is not valid Unicode: {error}") from error
+    _check_unicode(text, "prompt")
     # A template writes its own special tokens, and so may a user: there is never a second BOS.
     has_specials = is_chat or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     ids: list[int] = tokenizer.encode(text, add_special_tokens=not has_specials, verbose=False)
     return ids
+
+
+def encode_prediction(prediction: Any, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int) -> list[int]:
+    if isinstance(prediction, str) and prediction:
+        if tokenizer is None:
+            raise ValueError("this checkpoint has no tokenizer.json, so the prediction must be token ids")
+        _check_unicode(prediction, "prediction")
+        prediction = tokenizer.encode(prediction, add_special_tokens=False, verbose=False)
+    try:
+        return check_ids(prediction, vocabulary) if len(prediction) else []
+    except (TypeError, PromptError) as error:
+        raise ValueError(f"prediction must be text or token ids: {error}") from error
 
 
 def check_ids(prompt: Any, vocabulary: int) -> list[int]:
@@ -59,6 +68,13 @@ def check_ids(prompt: Any, vocabulary: int) -> list[int]:
             raise PromptError(f"token id {token} is outside the vocabulary of {vocabulary}")
     checked: list[int] = packed.tolist()
     return checked
+
+
+def _check_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the {name} is not valid Unicode: {error}") from error
 
 
 def _render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> str:

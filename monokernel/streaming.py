@@ -6,16 +6,16 @@ from contextlib import closing
 
 import numpy as np
 
+from monokernel.flight import Token
 from monokernel.job import Job
 from monokernel.outputs import Chunk, Completion, FinishReason, Logprob, Stats
 from monokernel.text import ReplyText
 
-# For each token that has arrived, its words in the kernel's reply.
-Arrivals = Generator[list[list[int]], None, None]
+Arrivals = Generator[list[Token], None, None]
 
 
 def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float) -> Generator[Chunk, None, None]:
-    count, first_count, first, last = 0, 0, 0.0, 0.0
+    count, steps, first_count, first, last = 0, 0, 0, 0.0, 0.0
 
     def rate() -> float:
         """Tokens that reached the host together with the first were not made after it, and must not count."""
@@ -23,25 +23,26 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
             return (count - first_count) / (last - first)
         return count / (last - started) if count > 1 else 0.0
 
-    def chunk(new_text: str, tokens: list[list[int]], finish_reason: FinishReason | None = None) -> Chunk:
+    def chunk(new_text: str, tokens: list[Token], finish_reason: FinishReason | None = None) -> Chunk:
         stats = Stats(
             prompt_tokens=job.prompt_length,
             cached_tokens=job.cached,
             generated_tokens=count,
-            steps=count + job.stopped,
+            steps=steps,
             launches=job.launches,
             time_to_first_token=(first or time.perf_counter()) - started,
             tokens_per_second=rate(),
         )
         logprobs = None if job.settings.logprobs is None else list(map(_logprob, tokens))
-        return Chunk(new_text, [words[0] for words in tokens], logprobs, stats, finish_reason)
+        return Chunk(new_text, [token.id for token in tokens], logprobs, stats, finish_reason)
 
+    stopped = False
     with closing(arrivals):
         for tokens in arrivals:
             last = time.perf_counter()
             first = first or last
-            new_text, taken = text.add_all([words[0] for words in tokens]) if text else ("", len(tokens))
-            count += taken
+            new_text, taken = text.add_all([token.id for token in tokens]) if text else ("", len(tokens))
+            count, steps = count + taken, steps + sum(token.opens_step for token in tokens[:taken])
             first_count = first_count or count
             if text and text.stopped:
                 tokens = tokens[:taken]
@@ -49,7 +50,9 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
             yield chunk(new_text, tokens)
         else:
             new_text, tokens = text.flush() if text else "", []
-    yield chunk(new_text, tokens, "stop" if job.stopped or (text and text.stopped) else "length")
+            if job.reply:
+                stopped, steps = job.reply.stopped, steps + job.reply.stop_took_a_step
+    yield chunk(new_text, tokens, "stop" if stopped or (text and text.stopped) else "length")
 
 
 def collect(stream: Iterable[Chunk]) -> Completion:
@@ -65,6 +68,6 @@ def collect(stream: Iterable[Chunk]) -> Completion:
     )
 
 
-def _logprob(words: list[int]) -> Logprob:
-    chosen, *likeliest = np.array(words[1::2], np.uint32).view(np.float32).tolist()
-    return Logprob(words[0], chosen, dict(zip(words[2::2], likeliest, strict=True)))
+def _logprob(token: Token) -> Logprob:
+    chosen, *likeliest = np.array(token.logprob_words[::2], np.uint32).view(np.float32).tolist()
+    return Logprob(token.id, chosen, dict(zip(token.logprob_words[1::2], likeliest, strict=True)))

@@ -63,8 +63,9 @@ def load_on():
     """Takes the fields of Storage. The prefix cache is off unless it is asked for, so that every run does its work."""
     models = []
 
-    def load(backend, folder, **options):
-        models.append(monokernel.Model(open_checkpoint(folder), backend, Storage(**{"prefix_cache": False} | options)))
+    def load(backend, folder, draft=None, **options):
+        storage = Storage(**{"prefix_cache": False} | options)
+        models.append(monokernel.Model(open_checkpoint(folder), backend, storage, draft and open_checkpoint(draft)))
         return models[-1]
 
     yield load

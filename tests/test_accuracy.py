@@ -38,7 +38,7 @@ def test_a_small_card(small_card, load_on, case_folder, case):
 
 def test_plain_storage(backend, load_on, case_folder):
     model, ids = load_on(backend, case_folder("qwen2"), packed=False), random_ids(19)
-    assert {matrix.format for matrix in model.engine.weights.matrices.values()} == {_core.Format.BF16}
+    assert {matrix.format for matrix in model.engine.target.weights.matrices.values()} == {_core.Format.BF16}
     assert reference(case_folder("qwen2"), ids).ratio(model.logits(ids)) <= DENSE_RATIO
 
 
@@ -48,7 +48,7 @@ def test_a_matrix_with_many_outliers_stays_plain_among_packed_ones(backend, load
 
     edit_tensors(write_model(tmp_path), spread)
     model, ids = load_on(backend, tmp_path), random_ids(10)
-    formats = [matrix.format for matrix in model.engine.weights.matrices.values()]
+    formats = [matrix.format for matrix in model.engine.target.weights.matrices.values()]
     assert (formats.count(_core.Format.BF16), formats.count(_core.Format.PACKED)) == (1, 8)
     assert reference(tmp_path, ids).ratio(model.logits(ids)) <= DENSE_RATIO
 

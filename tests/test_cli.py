@@ -26,7 +26,7 @@ def test_generate(run, chat_folder, model):
     command = ["generate", chat_folder, "--device", "cpu", "--max-tokens", 9]
     status, out, err = run(*command, "hello")
     assert (status, out) == (0, model.generate(CHAT, max_tokens=9).text + "\n")
-    assert re.fullmatch(r"\[9 tokens, [\d,.]+ tokens/s, first token in .*\]\n", err)
+    assert re.fullmatch(r"\[9 tokens in \d steps, [\d,.]+ tokens/s, first token in .*\]\n", err)
     assert run(*command, "-", stdin=b"\xef\xbb\xbfhello")[1] == out
     sampled = model.generate("hello", max_tokens=9, temperature=1, seed=4).text
     assert run(*command, "hello", "--raw", "--temperature", 1, "--seed", 4)[1] == sampled + "\n"

@@ -22,7 +22,7 @@ def test_a_stalled_worker(backend, load_on, case_folder):
     model = load_on(backend, case_folder("llama"))
     expected = model.generate([1, 2, 3], max_tokens=3).token_ids
     # A worker that is told it owns no tiles never publishes them.
-    counts = model.engine.weights.plan[:, Stage.GATE_UP.value, 1]
+    counts = model.engine.target.weights.plan[:, Stage.GATE_UP.value, 1]
     worker, usual_timeout = int(counts.argmax()), backend.timeout
     owned, counts[worker], backend.timeout = int(counts[worker]), 0, 1.0
     with pytest.raises(KernelError, match=r"stalled.*the down projection of layer 0"):
@@ -54,12 +54,12 @@ def test_a_stall_between_attention_and_its_merge(fast_backend, load_on, case_fol
     """The workers that gave up leave partial sums behind, which the next request must not find."""
     model, ids = load_on(fast_backend, case_folder("llama")), random_ids(600)
     expected = model.engine.logits(ids, skip=590)
-    counts = model.engine.weights.plan[:, Stage.QKV.value, 1]
+    counts = model.engine.target.weights.plan[:, Stage.QKV.value, 1]
     owned, usual_timeout = counts.clone(), fast_backend.timeout
     counts[counts.argmax()], fast_backend.timeout = 0, 0.2
     with pytest.raises(KernelError, match="attention of layer 0"):
         model.generate(ids, max_tokens=3)
-    model.engine.launcher._partials.fill_(0)
+    model.engine.target._partials.fill_(0)
     counts[:], fast_backend.timeout = owned, usual_timeout
     assert torch.equal(model.engine.logits(ids, skip=590), expected)
 
@@ -76,11 +76,11 @@ def break_the_kernel(backend, fault):
     """Makes the back end's next kernel a new one, with a fault that the prefill path does not have."""
     prepare, kernels = backend.prepare, []
 
-    def prepare_faulty(shape, plan):
-        kernels.append(prepare(shape, plan))
+    def prepare_faulty(shapes, plans):
+        kernels.append(prepare(shapes, plans))
         kernels[0].is_new = True
         kernels[0].approve = lambda: kernels.append("approved")
-        fault(plan)
+        fault(plans[0])
         return kernels[0]
 
     backend.prepare = prepare_faulty

@@ -21,7 +21,7 @@ ENDLESS = {"ignore_eos": True}
 
 
 def test_a_128_token_reply_is_one_launch(fast_backend, load_on, chat_folder):
-    reply = load_on(fast_backend, chat_folder).generate(random_ids(32), max_tokens=128, **ENDLESS)
+    reply = load_on(fast_backend, chat_folder).generate(random_ids(32), max_tokens=128, speculate=False, **ENDLESS)
     stats = reply.stats
     assert (stats.launches, stats.steps, stats.generated_tokens, len(reply.token_ids)) == (1, 128, 128, 128)
     assert (stats.prompt_tokens, stats.cached_tokens, reply.finish_reason) == (32, 0, "length")
@@ -70,7 +70,7 @@ def test_a_model_loaded_in_inference_mode(chat_folder, model):
 
 
 def test_close_frees_the_weights_while_a_stream_is_held(model):
-    stream, weights = model.stream(IDS, **ENDLESS), weakref.ref(model.engine.weights)
+    stream, weights = model.stream(IDS, **ENDLESS), weakref.ref(model.engine.target.weights)
     next(stream)
     model.close()
     assert weights() is None
@@ -157,6 +157,7 @@ def test_bad_prompts(model, prompt, error, complaint):
         "stop": ["", [3]],
         "stop_token_ids": [[-1], ["a"], [389]],
         "ignore_eos": ["yes"],
+        "prediction": [3, b"text", [389], [-1], [1.5], ["text"], "\ud800"],
         "chat_template_kwargs": [3, {"hint": "needs chat messages"}],
     }.items(),
 )
@@ -180,6 +181,7 @@ def test_an_unknown_option(model):
         {"prefix_cache": "no"},
         {"max_context": 0},
         {"revision": "main"},
+        {"draft": 3},
     ],
 )
 def test_bad_load_options(chat_folder, options):
@@ -196,12 +198,10 @@ def test_leaving_the_loop_cancels(backend, load_on, chat_folder):
     model = load_on(backend, chat_folder)
     expected = model.generate(IDS, max_tokens=2).token_ids
     for _ in model.stream(IDS, **ENDLESS):
-        flight = model.engine.launcher.flights[0]
+        reply = model.engine.scheduler._jobs[0].reply
         break
-    assert flight.finished()
-    while flight.verdict is None:
-        flight.read()
-    assert flight.verdict == monokernel._core.CANCELLED
+    assert reply.flight.finished()
+    assert reply.verdict == monokernel._core.YIELDED
     assert model.generate(IDS, max_tokens=2).token_ids == expected
 
 

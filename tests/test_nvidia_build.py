@@ -32,16 +32,23 @@ BUILDS = [
     *(("llama-8b", "sm_90", {"formats": formats}) for formats in (BF16, FLOAT16, PACKED | BF16)),
     *((name, "sm_90", {"fp8_cache": True}) for name in ("llama-1b", "qwen3-1.7b")),
     ("llama-8b", "sm_86", {"formats": BF16}),
+    # With a draft model.
+    ("llama-8b+llama-1b", "sm_90", {}),
+    ("qwen3-14b+qwen3-0.6b", "sm_86", {}),
 ]
 
 
-@pytest.mark.parametrize(("name", "target", "fields"), BUILDS, ids=str)
-def test_no_spills(name, target, fields, monkeypatch):
-    monkeypatch.setitem(SHAPES, name, (SHAPES | REAL_MODELS)[name])
-    shape, card = describe(shape_config(name)).shape(), CARDS[target]
-    for field, value in ({"formats": PACKED, "splits": card.attention_splits(shape.kv_heads)} | fields).items():
-        setattr(shape, field, value)
-    source = kernel_source(shape, torch.from_numpy(make_plan(shape, card.multiprocessors, True)), card)
+@pytest.mark.parametrize(("names", "target", "fields"), BUILDS, ids=str)
+def test_no_spills(names, target, fields, monkeypatch):
+    for name, sizes in REAL_MODELS.items():
+        monkeypatch.setitem(SHAPES, name, sizes)
+    shapes, card = [describe(shape_config(name)).shape() for name in names.split("+")], CARDS[target]
+    for shape in shapes:
+        for field, value in ({"formats": PACKED, "splits": card.attention_splits(shape.kv_heads)} | fields).items():
+            setattr(shape, field, value)
+    source = kernel_source(
+        shapes, [torch.from_numpy(make_plan(shape, card.multiprocessors, True)) for shape in shapes], card
+    )
     _, log = nvrtc.compile_source(source, target, ["--ptxas-options=-v"])
     assert "warning" not in log
     # The step and the chores, and nothing that was left as a call.
@@ -52,7 +59,7 @@ def test_no_spills(name, target, fields, monkeypatch):
 def test_awkward_shapes_compile_as_a_lesser_card(case_folder, case):
     shape, card = open_checkpoint(case_folder(case)).description.shape(), replace(CARDS["sm_90"], **AMPERE)
     shape.formats, shape.splits = PACKED | FLOAT16, card.attention_splits(shape.kv_heads)
-    source = kernel_source(shape, torch.from_numpy(make_plan(shape, card.multiprocessors, True)), card)
+    source = kernel_source([shape], [torch.from_numpy(make_plan(shape, card.multiprocessors, True))], card)
     assert nvrtc.compile_source(source, card.architecture)[1] == ""
 
 

@@ -96,7 +96,7 @@ def test_too_many_outliers_are_refused():
 def assert_same_bits(folder, dtype):
     checkpoint = open_checkpoint(folder)
     with monokernel.load(folder, device="cpu") as model:
-        matrices = model.engine.weights.matrices
+        matrices = model.engine.target.weights.matrices
     for place, projection in enumerate(projections(checkpoint.description)):
         if projection:
             stored = torch.cat([checkpoint.tensors[part.weight] for part in projection.parts]).to(dtype)

@@ -8,6 +8,7 @@ from checkpoints import random_ids, reference
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel._core import Role
 from monokernel.backends.cpu import CpuBackend
 from monokernel.bench.accuracy import PROMISED_RATIO, relative_error
 from monokernel.prefill_attention import _lower_right, attend, padded_length
@@ -16,7 +17,7 @@ FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 
 
 def limit_prefill(model, **limits):
-    model.engine.budget = replace(model.engine.budget, **limits)
+    model.engine.target.budget = replace(model.engine.target.budget, **limits)
 
 
 @pytest.mark.parametrize("case", FAMILIES)
@@ -58,7 +59,9 @@ def test_a_long_prompt_is_one_launch_and_few_passes(fast_backend, load_on, case_
     model, launched = load_on(fast_backend, case_folder("llama")), []
     launch = model.engine.launcher.launch
     monkeypatch.setattr(
-        model.engine.launcher, "launch", lambda job, *rest: launched.append(job.computed) or launch(job, *rest)
+        model.engine.launcher,
+        "launch",
+        lambda flight, jobs: launched.extend(job.leases[Role.TARGET].computed for job in jobs) or launch(flight, jobs),
     )
     model.generate(random_ids(1000), max_tokens=5)
     assert launched == [999]
@@ -77,7 +80,9 @@ def test_stale_memory_changes_nothing(backend, load_on, case_folder, monkeypatch
 def test_the_fp8_cache(backend, load_on, case_folder, case):
     """Against transformers with its keys and values rounded the same way, which is all that the option may cost."""
     model, ids = load_on(backend, case_folder(case), fp8_cache=True), random_ids(280)
-    assert 2 * model.engine.shape.page_bytes == load_on(backend, case_folder(case)).engine.shape.page_bytes
+    assert (
+        2 * model.engine.target.shape.page_bytes == load_on(backend, case_folder(case)).engine.target.shape.page_bytes
+    )
     logits = model.engine.logits(ids, skip=250)
     exact = reference(case_folder(case), ids, last=30)
     rounded = reference(case_folder(case), ids, last=30, fp8_cache=True)

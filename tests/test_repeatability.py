@@ -51,7 +51,7 @@ def test_a_seed_repeats_after_another_request(fast_backend, load_on, case_folder
 def test_launch_edges_change_no_token(fast_backend, load_on, case_folder):
     model = load_on(fast_backend, case_folder("llama"))
     whole = model.generate([1, 2, 3], max_tokens=300, seed=5, **SAMPLED)
-    model.engine.tokens_per_launch = 7
+    model.engine.scheduler.tokens_per_launch = 7
     split = model.generate([1, 2, 3], max_tokens=300, seed=5, **SAMPLED)
     assert (whole.stats.launches, split.stats.launches) == (1, 43)
     assert split.token_ids == whole.token_ids

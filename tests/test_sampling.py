@@ -127,7 +127,7 @@ def test_the_narrowest_filters_are_greedy(model, narrow):
 
 def test_penalties_follow_the_reply_across_launches(fast_backend, load_on, case_folder):
     model = load_on(fast_backend, case_folder("llama"))
-    model.engine.tokens_per_launch = 7
+    model.engine.scheduler.tokens_per_launch = 7
     biases = dict.fromkeys([*PROMPT, 50, 60], 6.0)
     reply = model.generate(
         PROMPT, max_tokens=40, presence_penalty=1, frequency_penalty=0.5, logit_bias=biases

@@ -9,6 +9,7 @@ from checkpoints import make_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel.flight import Token
 from monokernel.job import Job
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
@@ -94,7 +95,7 @@ def test_the_decode_rate(monkeypatch, batches, rate):
     """A batch arrives each second."""
     clock = itertools.count(1)
     monkeypatch.setattr("monokernel.streaming.time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    stats = collect(chunks(Job([0]), ([[7]] * size for size in batches), None, started=0)).stats
+    stats = collect(chunks(Job([0]), ([Token(7, True, [])] * size for size in batches), None, started=0)).stats
     assert (stats.tokens_per_second, stats.time_to_first_token) == (rate, 1)
 
 

@@ -59,13 +59,13 @@ std::vector<std::string> cpu_targets() {
 }
 
 CpuRun::CpuRun(const Launch& launch, const std::string& target)
-    : launch_(launch), scratch_(u64(launch.workers) * cpu::scratch_floats(launch.shape)) {
+    : launch_(launch), scratch_(u64(launch.workers) * cpu::scratch_floats(launch)) {
   const auto run = find_target(target).run_worker;
   try {
     for (int index = 0; index < launch.workers; ++index) {
       ++running_;
       threads_.emplace_back([this, run, index] {
-        run(launch_, index, &scratch_[u64(index) * cpu::scratch_floats(launch_.shape)]);
+        run(launch_, index, &scratch_[u64(index) * cpu::scratch_floats(launch_)]);
         --running_;
       });
     }

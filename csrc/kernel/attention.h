@@ -9,7 +9,7 @@
 
 namespace mk {
 
-// What the rows of a pass see in one layer.
+// What the rows of one run see in one layer.
 struct Scope {
   int layer;
   int window;
@@ -17,17 +17,17 @@ struct Scope {
   int first_page;
   int splits;  // how many accumulators have any of it
 
-  MK_INLINE Scope(const Worker& worker, const Pass& pass, int layer) : layer(layer) {
-    const Shape shape = worker.shape();
-    window = shape.window && load_constant(worker.launch.weights.windowed + layer) ? shape.window : 1 << 30;
-    extent = {shape.window ? greater(pass.position + 1 - window, 0) : 0, pass.position, pass.position + pass.rows};
+  MK_INLINE Scope(const Shape& shape, const Weights& weights, const Run& run, int layer) : layer(layer) {
+    window = shape.window && load_constant(weights.windowed + layer) ? shape.window : 1 << 30;
+    extent = {shape.window ? greater(run.start + 1 - window, 0) : 0, run.start, run.start + run.rows};
     first_page = u32(extent.begin) / kPagePositions;
     splits = lesser(shape.splits, int(u32(extent.end - 1) / kPagePositions) + 1 - first_page);
   }
 };
 
-// One accumulator of a few of one KV head's queries. Those are numbered row by row.
+// One accumulator of a few of one KV head's queries in one run. Those are numbered row by row.
 struct Task {
+  const Run& run;
   int kv_head;
   int page;  // the accumulator's first
   int first_query;
@@ -43,22 +43,23 @@ struct Task {
   static MK_INLINE int group(const Shape& shape) { return shape.heads / shape.kv_heads; }
 };
 
-// Receives and rotates the task's queries, and the pass's keys and values. One task adds those to the cache.
-MK_INLINE void stage_heads(Worker& worker, const Pass& pass, int layer, const Task& task, const Staging& staging) {
-  const Shape shape = worker.shape();
+// Receives and rotates the task's queries, and the run's keys and values. One task adds those to the cache.
+MK_INLINE void stage_heads(Worker& worker, const auto& pass, int layer, const Task& task, const Staging& staging) {
+  const Shape shape = pass.shape();
+  const Run& run = task.run;
   const int words = shape.head_width() / 2;
-  const bool has_fresh = task.owns(shape, pass.position) || task.owns(shape, pass.position + pass.rows - 1);
-  worker.each_team(task.queries + has_fresh * pass.rows, [&](const Team& team, int index) {
+  const bool has_fresh = task.owns(shape, run.start) || task.owns(shape, run.start + run.rows - 1);
+  worker.each_team(pass, task.queries + has_fresh * run.rows, [&](const auto& team, int index) {
     const bool is_key = index >= task.queries;
-    const int row = is_key ? index - task.queries : task.row(shape, index), position = pass.position + row;
-    const Rotation rotation(shape, worker.launch.weights, worker.launch.sequence, team, layer, position, is_key);
-    u8* block = kv_block(shape, worker.launch.sequence, layer, task.kv_head, position);
-    const u32* own = pass.boxes.input(row, layer, kAttention) +
+    const int row = is_key ? index - task.queries : task.row(shape, index), position = run.start + row;
+    const Rotation rotation(shape, pass.weights(), run.sequence, team, layer, position, is_key);
+    u8* block = kv_block(shape, run.sequence, layer, task.kv_head, position);
+    const u32* own = pass.boxes.input(run.first_row + row, layer, kAttention) +
                      (is_key ? shape.heads + task.kv_head : task.head(shape, index)) * words;
     const u32* its_value = is_key ? own + shape.kv_heads * words : own;
 
     Head head;
-    Words values[Team::kMaxPieces];
+    Words values[kTeamPieces];
     for (int i = 0; i < team.pieces(); ++i) {
       const u32 start = in_head(shape, team.piece(i)) ? kEmpty : 0;
       Words got[2] = {{{start}}, {{is_key ? start : 0}}};
@@ -70,7 +71,7 @@ MK_INLINE void stage_heads(Worker& worker, const Pass& pass, int layer, const Ta
     for (int i = 0; i < team.pieces(); ++i) {
       const int piece = team.piece(i);
       if (!is_key) {
-        staging.query(index)[piece] = Reader::arrange_query(to_bf16(head.even[i], head.odd[i]));
+        staging.query(index)[piece] = arrange_query(to_bf16(head.even[i], head.odd[i]));
         continue;
       }
       const Quad even = evens(values[i]), odd = odds(values[i]);
@@ -90,6 +91,7 @@ MK_INLINE void stage_heads(Worker& worker, const Pass& pass, int layer, const Ta
 
 // One step of the online softmax: turns a block's scores into weights, and says how much of the old sums to keep.
 // A position that a query does not see changes no bit of its result.
+template <class Reader>
 MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, int first_position, Reader& reader) {
   for (int i = 0; i < reader.queries(); ++i) {
     const int query = reader.query(i);
@@ -111,25 +113,24 @@ MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, i
   }
 }
 
-MK_INLINE void publish_head(const Shape& shape, const Pass& pass, int layer, int row, int head, int quad,
+MK_INLINE void publish_head(const Shape& shape, const Mailboxes& boxes, int layer, int row, int head, int quad,
                             const Partial& whole) {
   const Quad y = whole.sum * quotient(kInputScale, whole.mass);
-  post2(pass.boxes.input(row, layer, kOutput) + head * shape.head_width() / 2 + 2 * quad, to_bf16(y[0], y[1]),
+  post2(boxes.input(row, layer, kOutput) + head * shape.head_width() / 2 + 2 * quad, to_bf16(y[0], y[1]),
         to_bf16(y[2], y[3]));
 }
 
-MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, const Task& task) {
-  const Shape shape = worker.shape();
+MK_INLINE void run_task(Worker& worker, const auto& pass, const Scope& scope, const Task& task) {
+  const Shape shape = pass.shape();
   const Extent& extent = scope.extent;
-  Reader reader(worker, extent, task.queries);
+  Reader reader(worker, pass, extent, task.queries);
   const auto after = [&](int position) {
-    position += Reader::kReaders * kBlockPositions;
-    const bool turned_page = u32(position) % kPagePositions < Reader::kReaders * kBlockPositions;
+    position += kReaders * kBlockPositions;
+    const bool turned_page = u32(position) % kPagePositions < kReaders * kBlockPositions;
     return position + (turned_page ? (shape.splits - 1) * kPagePositions : 0);
   };
   const auto address = [&](int position) -> const u8* {
-    return position < extent.fresh ? kv_block(shape, worker.launch.sequence, scope.layer, task.kv_head, position)
-                                   : nullptr;
+    return position < extent.fresh ? kv_block(shape, task.run.sequence, scope.layer, task.kv_head, position) : nullptr;
   };
 
   int position = task.page * kPagePositions + reader.index() * kBlockPositions;
@@ -151,11 +152,11 @@ MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, co
 
   // The loop above needs the registers, so nothing of what follows may be worked out ahead of it.
   const int layer = opaque(scope.layer);
-  worker.enter(shape.place(layer, kAttention));
+  worker.enter(pass.place(layer, kAttention));
   reader.merge([&](int query, int quad, const Partial& partial) {
-    const int row = task.row(shape, query), head = task.head(shape, query);
-    if (scope.splits == 1) return publish_head(shape, pass, layer, row, head, quad, partial);
-    u32* to = worker.launch.workspace.partials + partial_at(shape, layer, row, head) +
+    const int row = task.run.first_row + task.row(shape, query), head = task.head(shape, query);
+    if (scope.splits == 1) return publish_head(shape, pass.boxes, layer, row, head, quad, partial);
+    u32* to = pass.instance.partials + partial_at(shape, layer, row, head) +
               u32(opaque(task.page)) % shape.splits * partial_words(shape);
     const Quad& sum = partial.sum;
     post4(to + 4 * quad, {{postable(sum[0]), postable(sum[1]), postable(sum[2]), postable(sum[3])}});
@@ -163,65 +164,92 @@ MK_INLINE void run_task(Worker& worker, const Pass& pass, const Scope& scope, co
   });
 }
 
-// The sixth exchange, needed only when the history spans more than one page.
-MK_INLINE void merge_splits(Worker& worker, const Pass& pass, const Scope& scope) {
+// The live accumulators of one head of one row, in index order.
+struct Accumulators {
+  int row;
+  int head;
+  int count;  // 0 if the only one has published the head itself
+  int first;
+  u32* words;
+
+  MK_INLINE Accumulators(Worker& worker, const auto& pass, int layer, u32 index) {
+    const Shape shape = pass.shape();
+    row = index / shape.heads, head = index % shape.heads;
+    const Scope scope(shape, pass.weights(), worker.schedule().run_of(row), layer);
+    count = scope.splits > 1 ? scope.splits : 0;
+    first = u32(scope.first_page) % shape.splits;
+    words = pass.instance.partials + partial_at(shape, layer, row, head);
+  }
+
+  MK_INLINE u32* entry(const Shape& shape, int live) const {
+    const int wrapped = greater(first + count - shape.splits, 0);
+    return words + (live < wrapped ? live : first + live - wrapped) * partial_words(shape);
+  }
+};
+
+// The sixth exchange, needed only where a history spans more than one page.
+MK_INLINE void merge_splits(Worker& worker, const auto& pass, int layer) {
   constexpr int kAtOnce = 8;
-  const Shape shape = worker.shape();
+  const Shape shape = pass.shape();
   const int quads = shape.head_width() / 4, workers = worker.launch.workers;
   const int own_heads = (pass.rows * shape.heads - worker.index + workers - 1) / workers;
   if (own_heads <= 0) return;
-  const auto row_of = [&](int own) { return u32(worker.index + own * workers) / shape.heads; };
-  const auto head_of = [&](int own) { return u32(worker.index + own * workers) % shape.heads; };
-  // The live accumulators may wrap around.
-  const int first = u32(scope.first_page) % shape.splits, wrapped = greater(first + scope.splits - shape.splits, 0);
-  const auto entry = [&](int own, int live) {
-    return worker.launch.workspace.partials + partial_at(shape, scope.layer, row_of(own), head_of(own)) +
-           (live < wrapped ? live : first + live - wrapped) * partial_words(shape);
-  };
 
   worker.each(own_heads * quads, [&](int item) {
-    const int own = item / quads, quad = item % quads;
+    const Accumulators parts(worker, pass, layer, worker.index + item / quads * workers);
+    const int quad = item % quads;
     Partial whole;
-    for (int done = 0; done < scope.splits; done += kAtOnce) {
-      const auto address = [&](int i) { return entry(own, done + i / 2) + (i % 2 ? shape.head_width() : 4 * quad); };
+    for (int done = 0; done < parts.count; done += kAtOnce) {
+      const auto address = [&](int i) {
+        return parts.entry(shape, done + i / 2) + (i % 2 ? shape.head_width() : 4 * quad);
+      };
       Words got[2 * kAtOnce];
       MK_UNROLL
-      for (int i = 0; i < 2 * kAtOnce; ++i) got[i] = {{done + i / 2 < scope.splits ? kEmpty : 0}};
+      for (int i = 0; i < 2 * kAtOnce; ++i) got[i] = {{done + i / 2 < parts.count ? kEmpty : 0}};
       worker.watchdog.receive(got, address);
       MK_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const Quad scalars = bit_cast<Quad>(got[2 * i + 1]);
-        if (done + i < scope.splits) whole.merge({bit_cast<Quad>(got[2 * i]), scalars[0], scalars[1]});
+        if (done + i < parts.count) whole.merge({bit_cast<Quad>(got[2 * i]), scalars[0], scalars[1]});
       }
     }
-    publish_head(shape, pass, scope.layer, row_of(own), head_of(own), quad, whole);
+    if (parts.count) publish_head(shape, pass.boxes, layer, parts.row, parts.head, quad, whole);
   });
   worker.synchronize();
-  for (int own = 0; own < own_heads; ++own)
-    worker.each(scope.splits * (quads + 1),
-                [&](int i) { store4(entry(own, i / (quads + 1)) + 4 * (i % (quads + 1)), empty_words()); });
+  for (int own = 0; own < own_heads; ++own) {
+    const Accumulators parts(worker, pass, layer, worker.index + own * workers);
+    worker.each(parts.count * (quads + 1),
+                [&](int i) { store4(parts.entry(shape, i / (quads + 1)) + 4 * (i % (quads + 1)), empty_words()); });
+  }
 }
 
-MK_INLINE void attend(Worker& worker, const Pass& pass, int layer) {
-  const Shape shape = worker.shape();
-  worker.enter(shape.place(layer, kAttention));
-  const Scope scope(worker, pass, layer);
-  const int queries = pass.rows * Task::group(shape), workers = worker.launch.workers;
-  // Queries share a read only when there are too few workers to spread them over.
-  int shift = Reader::kLeastQueriesShift;
-  const auto shares = [&] { return (queries - 1 >> shift) + 1; };
-  while (1 << shift < kMaxQueries && shares() * shape.kv_heads * scope.splits > workers) ++shift;
-
+MK_INLINE void attend(Worker& worker, const auto& pass, int layer) {
+  const Shape shape = pass.shape();
+  const Schedule& schedule = worker.schedule();
+  const int workers = worker.launch.workers;
+  worker.enter(pass.place(layer, kAttention));
   // The plan gives the last workers the fewest tiles, so tasks are dealt from that end. Neighbours read the same
   // pages at the same time, so memory is read once for them all.
-  for (u32 item = workers - 1 - worker.index; item < u32(shares() * shape.kv_heads * scope.splits); item += workers) {
+  u32 item = workers - 1 - worker.index;
+  for (int index = 0; index < schedule.run_count;) {
+    const Run& run = schedule.runs[index];
+    const Scope scope(shape, pass.weights(), run, layer);
+    const int queries = run.rows * Task::group(shape), reads = shape.kv_heads * scope.splits;
+    // Queries share a read only when the run's share of the workers is too few to spread them over.
+    int shift = least_queries_shift(shape);
+    const auto shares = [&] { return (queries - 1 >> shift) + 1; };
+    while (1 << shift < kMaxQueries && shares() * reads * pass.rows > workers * run.rows) ++shift;
+    if (item >= u32(shares() * reads)) {
+      item -= shares() * reads, ++index;
+      continue;
+    }
     const u32 read = item / shares();
-    const int first_query = item - read * shares() << shift;
-    const int queries_here = lesser(1 << shift, queries - first_query);
+    const int first_query = item - read * shares() << shift, page = scope.first_page + read / shape.kv_heads;
     run_task(worker, pass, scope,
-             {int(read % shape.kv_heads), scope.first_page + int(read / shape.kv_heads), first_query, queries_here});
+             {run, int(read % shape.kv_heads), page, first_query, lesser(1 << shift, queries - first_query)});
+    item += workers;
   }
-  if (scope.splits > 1) merge_splits(worker, pass, scope);
+  if (schedule.spans_pages) merge_splits(worker, pass, layer);
 }
 
 }  // namespace mk

@@ -5,7 +5,9 @@
 #ifdef __CUDACC__
 #define MK_UNROLL _Pragma("unroll")
 #define MK_SIMD MK_UNROLL
+#define MK_LARGE MK_INLINE
 #else
+#define MK_LARGE inline  // too large to copy into each caller, except on a GPU, where a call spills registers
 #define MK_UNROLL _Pragma("GCC unroll 16")
 #define MK_SIMD _Pragma("omp simd")
 #endif
@@ -17,6 +19,7 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+constexpr int kMaxRequests = 8;   // in one launch: each needs a row
 constexpr int kMaxRows = 8;       // positions in one pass: the columns of a matrix instruction
 constexpr int kTileOutputs = 16;  // outputs in one tile: the rows of a matrix instruction
 constexpr int kMaxHeadDim = 256;

@@ -20,6 +20,7 @@ struct Chore {
   Shape shape;
   Weights weights;
   Sequence sequence;
+  Role role;
   ChoreKind kind;
   int layer;
   Stage stage;

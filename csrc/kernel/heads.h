@@ -1,4 +1,4 @@
-// A query's or a key's norm and rotation, for the step and for prefill. The platform's Team must be declared first.
+// A query's or a key's norm and rotation, for the step and for prefill. The platform's teams must be declared first.
 #pragma once
 
 #include "kernel/kv_cache.h"
@@ -8,8 +8,8 @@ namespace mk {
 // A thread's pieces of one head. RoPE turns each even element with the odd one after it: the packer orders the
 // projections' outputs to match.
 struct Head {
-  Quad even[Team::kMaxPieces];
-  Quad odd[Team::kMaxPieces];
+  Quad even[kTeamPieces];
+  Quad odd[kTeamPieces];
 };
 
 // A team covers the cache's width. Its pieces past the head's own width load the first piece, and count as zeros.
@@ -21,13 +21,13 @@ MK_INLINE int piece_to_load(const Shape& shape, int piece) { return in_head(shap
 // The constructor only loads, so it can run ahead of the wait for the head.
 class Rotation {
  public:
-  MK_INLINE Rotation(const Shape& shape, const Weights& weights, const Sequence& sequence, const Team& team, int layer,
+  MK_INLINE Rotation(const Shape& shape, const Weights& weights, const Sequence& sequence, const auto& team, int layer,
                      int position, bool of_key) {
     load(shape, team, sequence.turns + u64(position) * shape.head_width(), turn_);
     if (shape.qk_norm) load(shape, team, weights.head_gains + (2 * layer + of_key) * shape.head_width(), gain_);
   }
 
-  MK_INLINE void apply(const Shape& shape, const Team& team, float scale, Head& head) const {
+  MK_INLINE void apply(const Shape& shape, const auto& team, float scale, Head& head) const {
     if (shape.qk_norm) {
       Quad squares{};
       for (int i = 0; i < team.pieces(); ++i)
@@ -44,7 +44,7 @@ class Rotation {
   }
 
  private:
-  static MK_INLINE void load(const Shape& shape, const Team& team, const float* halves, Head& to) {
+  static MK_INLINE void load(const Shape& shape, const auto& team, const float* halves, Head& to) {
     for (int i = 0; i < team.pieces(); ++i) {
       const float* from = halves + 4 * piece_to_load(shape, team.piece(i));
       to.even[i] = load_quad(from), to.odd[i] = load_quad(from + shape.head_width() / 2);

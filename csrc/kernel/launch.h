@@ -1,6 +1,7 @@
 // The one argument of the kernel. The host fills it in; monokernel/_core.pyi mirrors it.
 #pragma once
 
+#include "kernel/experience.h"
 #include "kernel/mailboxes.h"
 
 namespace mk {
@@ -20,15 +21,23 @@ struct Weights {
   const u32* windowed;      // [layer], if Shape::window
 };
 
-// Memory for the workers. The first five are kEmpty at launch.
-struct Workspace {
-  u32* mailboxes;
-  u32* partials;
-  u32* ballots;    // [kBallotBoxes][worker][kBallotWords]
-  u32* abort;      // set by the first wait that is given up
-  u32* stalled;    // the earliest place at which one was
-  float* scores;   // [2][outputs(kHead)]: the logits being sampled, after and before the penalties and temperature
+// A model, with the memory that its passes use.
+struct Instance {
+  Shape shape;  // of no layers, if the launch has no such model
+  Weights weights;
+  u32* mailboxes;  // kEmpty at launch
+  u32* partials;   // the same
   Quad* residual;  // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
+};
+
+// The first three are kEmpty at launch.
+struct Workspace {
+  u32* ballots;   // [kBallotBoxes][worker][kBallotWords]
+  u32* abort;     // set by the first wait that is given up
+  u32* stalled;   // the earliest place at which one was
+  float* logits;  // [kMaxRows][outputs(kHead)]
+  float* scores;  // [outputs(kHead)]: the row being sampled, after the penalties and the temperature
+  Experience* experience;
 };
 
 struct Sequence {
@@ -56,59 +65,55 @@ struct Sampling {
   MK_INLINE int reply_words() const { return logprobs < 0 ? 1 : 2 + 2 * logprobs; }
 };
 
+// In Request::text, a run of kGapLength gaps comes before the tokens, and before the prediction if there is one.
+constexpr int kGap = -1;
+constexpr int kGapLength = 32;
+
 struct Request {
-  const int* prompt;  // the tokens at positions `start` and on
-  int start;
-  // The passes of a launch are known ahead, so that weights can be fetched for them.
-  int prompt_passes;
-  int first_rows;
-  int later_rows;
-  int max_tokens;
+  Sequence sequences[kRoles];
+  Sampling sampling;
+  u32* text;             // what lookup searches. It ends in the prompt and the reply, which the kernel appends to
+  int tokens_at;         // the index in `text` of position 0
+  int length;            // of the prompt and the reply so far
+  int end;               // the length at which the request leaves the launch
+  int computed[kRoles];  // positions that have KV entries
+  bool speculates;
   const int* stop_tokens;
   int stop_count;
-  float* logits;  // if set, receives [prompt token][outputs(kHead)]; max_tokens is then 0
+  float* logits;  // if set, receives [position - logits_from][outputs(kHead)], and nothing is sampled
+  int logits_from;
 
-  // Host memory, kEmpty at launch. Anything else in `cancel` ends the launch after the current pass.
-  const u32* cancel;
-  u32* reply;  // Sampling::reply_words() for each token, then kReplyEnd | the verdict
-
-  // The odd rows go first.
-  MK_INLINE void divide_prompt(int length, int max_rows) {
-    prompt_passes = ceil_div(length, max_rows), first_rows = (length - 1) % max_rows + 1, later_rows = max_rows;
-  }
-  MK_INLINE int passes() const { return prompt_passes + greater(max_tokens - 1, 0); }
-  MK_INLINE int rows(int pass) const { return pass == 0 ? first_rows : pass < prompt_passes ? later_rows : 1; }
-  MK_INLINE int first_head_pass() const { return logits ? 0 : prompt_passes - 1; }
+  // Host memory, kEmpty at launch.
+  u32* reply;     // Sampling::reply_words() for each token, then kReplyEnd | the verdict
+  u32* progress;  // [kRoles]: `computed` when the request left
 };
 
 struct Launch {
-  Shape shape;
-  Weights weights;
+  Instance instances[kRoles];
   Workspace workspace;
-  Sequence sequence;
-  Sampling sampling;
-  Request request;
+  Request requests[kMaxRequests];
+  int request_count;
+  int max_rows;  // in a pass, unless there are more requests
   int workers;
-  u32 timeout_us;  // for any one wait
+  u32 timeout_us;    // for any one wait
+  const u32* yield;  // host memory. Anything but kEmpty ends the launch after the current step
 };
 
-// How a pass went. Where workers differ, the least verdict counts.
+// How a pass went, or why a request left. Where workers differ, the least verdict counts.
 enum Verdict : u32 {
   kStalled = 0,
   kNotFinite = 2,  // plus the place that first produced a NaN or an infinity; the embedding is place -1
-  kStopped = 1 << 30,
-  kCancelled,
+  kStopped = 1 << 28,
+  kYielded,
   kFine,
 };
-constexpr u32 kReplyEnd = 1u << 31;
-
 MK_INLINE constexpr bool failed(u32 verdict) { return verdict < kStopped; }
 
-// The rows of one pass: consecutive positions of one sequence.
-struct Pass {
-  Mailboxes boxes;
-  int position;  // of row 0
-  int rows;
-};
+// In a verdict or a stall, the draft model's places start here.
+constexpr int kDraftPlaces = 1 << 20;
+
+// Flags of a reply's words. The first token of each step has kOpensStep; for a stop token, the verdict has it.
+constexpr u32 kReplyEnd = 1u << 31;
+constexpr u32 kOpensStep = 1u << 30;
 
 }  // namespace mk

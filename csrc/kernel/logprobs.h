@@ -11,7 +11,6 @@ struct Survey {
   float peak = -kLargestFloat;
   float mass = 0;
   float chosen = -kLargestFloat;
-  u32 unused = 0;
   u32 verdict = kFine;
 
   MK_INLINE void add_mass(float other_peak, float other_mass) {
@@ -29,13 +28,14 @@ struct Survey {
 };
 
 // One vote for each token reported. Writes the words that follow the token in the reply.
-MK_INLINE void report_logprobs(Worker& worker, int chosen, u32* reply) {
-  const int wanted = worker.launch.sampling.logprobs;
+MK_INLINE void report_logprobs(Worker& worker, const Logits& row, int chosen, u32* reply) {
+  const int wanted = row.sampling.logprobs;
   Rank last{kLargestFloat, -1};
   float peak = 0, log_mass = 0;
   for (int place = 0; place < greater(wanted, 1); ++place) {
     Survey survey;
-    scan(worker, true, [&](int token, Quad logits) {
+    row.scan(worker, row.values, [&](int token, Quad four) {
+      const Quad logits = row.without_padding(token, four);
       MK_UNROLL
       for (int i = 0; i < 4; ++i) {
         if (logits[i] < last.score || (logits[i] == last.score && token + i > last.token))

@@ -15,6 +15,7 @@ class Mailboxes {
       sizes_[stage] = round_up(input_words(shape, Stage(stage)), kLineWords);
   }
 
+  MK_INLINE constexpr int set() const { return set_; }
   MK_INLINE constexpr int row_words() const { return start(layers_, kAttention); }
   MK_INLINE constexpr u64 total_words() const { return 2 * u64(kMaxRows) * row_words(); }
   MK_INLINE u32* row(int index) const { return words_ + u64(set_ * kMaxRows + index) * row_words(); }

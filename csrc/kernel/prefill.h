@@ -51,7 +51,7 @@ struct Product {
 };
 
 template <class T>
-MK_INLINE void unpack(const Crew& crew, const Chore& chore) {
+MK_INLINE void unpack(const auto& crew, const Chore& chore) {
   constexpr int kSlabUnits = 8, kSlabColumns = kSlabUnits * kUnitColumns;
   const Shape shape = crew.shape();
   const Matrix matrix = chore.weights.matrices[shape.place(chore.layer, chore.stage)];
@@ -88,7 +88,7 @@ MK_INLINE void unpack(const Crew& crew, const Chore& chore) {
 
 // `stage` is kGateUp, or kQkv: of the layer after the last for the head.
 template <class T>
-MK_INLINE void add_and_norm(const Crew& crew, const Chore& chore) {
+MK_INLINE void add_and_norm(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   const bool mid_layer = chore.stage == kGateUp;
   const Product<T> y(chore, shape, mid_layer ? chore.layer : chore.layer - 1, mid_layer ? kOutput : kDown);
@@ -112,7 +112,7 @@ MK_INLINE void add_and_norm(const Crew& crew, const Chore& chore) {
 }
 
 template <class T>
-MK_INLINE void gate(const Crew& crew, const Chore& chore) {
+MK_INLINE void gate(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   const Product<T> y(chore, shape, chore.layer, kGateUp);
   const int pieces = shape.ffn_width() / 8;
@@ -129,11 +129,11 @@ MK_INLINE void gate(const Crew& crew, const Chore& chore) {
 }
 
 template <class T>
-MK_INLINE void rotate(const Crew& crew, const Chore& chore) {
+MK_INLINE void rotate(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   const Product<T> y(chore, shape, chore.layer, kQkv);
   const int turned = shape.heads + shape.kv_heads, width = shape.head_width();
-  crew.each_team(chore.count * turned, [&](const Team& team, int item) {
+  crew.each_team(chore.count * turned, [&](const auto& team, int item) {
     const int token = item / turned, index = item % turned, position = chore.start + token;
     const bool is_key = index >= shape.heads;
     const auto piece_of = [&](int head, int piece) {
@@ -164,7 +164,7 @@ MK_INLINE void rotate(const Crew& crew, const Chore& chore) {
 }
 
 template <class T>
-MK_INLINE void recall(const Crew& crew, const Chore& chore) {
+MK_INLINE void recall(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   const int pieces = shape.head_width() / 8;
   crew.each_thread(chore.count * shape.kv_heads * pieces, [&](int item) {
@@ -180,7 +180,7 @@ MK_INLINE void recall(const Crew& crew, const Chore& chore) {
 }
 
 template <class T>
-MK_INLINE void run_chore_in(const Crew& crew, const Chore& chore) {
+MK_INLINE void run_chore_in(const auto& crew, const Chore& chore) {
   switch (chore.kind) {
     case ChoreKind::kUnpack:
       return unpack<T>(crew, chore);
@@ -195,7 +195,7 @@ MK_INLINE void run_chore_in(const Crew& crew, const Chore& chore) {
   }
 }
 
-MK_INLINE void run_chore(const Crew& crew, const Chore& chore) {
+MK_INLINE void run_chore(const auto& crew, const Chore& chore) {
   chore.float32 ? run_chore_in<float>(crew, chore) : run_chore_in<u16>(crew, chore);
 }
 

@@ -1,4 +1,4 @@
-// The LM head and the sampler, exact and with no sort.
+// The sampler, exact and with no sort.
 //
 // Sampling is the argmax of score + Gumbel noise. Top-k, top-p and min-p each keep the tokens down to some rank, so
 // the winner among all tokens is tested. If it is not kept, neither is anything below it, and the draw is repeated
@@ -6,7 +6,6 @@
 #pragma once
 
 #include "kernel/noise.h"
-#include "kernel/projections.h"
 #include "kernel/vote.h"
 
 namespace mk {
@@ -27,20 +26,23 @@ struct Rank {
 struct Draw {
   float noisy = -kLargestFloat;
   Rank rank{-kLargestFloat, kNoToken};
+  float runner_up = -kLargestFloat;
 
   MK_INLINE void merge(const Draw& other) {
-    if (other.noisy > noisy || (other.noisy == noisy && other.rank.token < rank.token)) *this = other;
+    runner_up = greater(greater(runner_up, other.runner_up), lesser(noisy, other.noisy));
+    if (other.noisy > noisy || (other.noisy == noisy && other.rank.token < rank.token))
+      noisy = other.noisy, rank = other.rank;
   }
 
   // Enters four consecutive tokens. A score of minus infinity cannot win.
   MK_INLINE void enter(const Sampling& sampling, int position, int first_token, Quad scores) {
     const bool greedy = sampling.temperature == 0;
     const float best = greater(greater(scores[0], scores[1]), greater(scores[2], scores[3]));
-    if (best + (greedy ? 0.f : kLargestGumbel) < noisy) return;
+    if (best + (greedy ? 0.f : kLargestGumbel) < runner_up) return;
     const Words bits = greedy ? Words{} : noise_bits(sampling.seed, position, first_token);
     MK_UNROLL
     for (int i = 0; i < 4; ++i)
-      if (greedy || scores[i] + gumbel_bound(bits[i]) >= noisy)
+      if (greedy || scores[i] + gumbel_bound(bits[i]) >= runner_up)
         merge({greedy ? scores[i] : scores[i] + gumbel(bits[i]), {scores[i], first_token + i}});
   }
 };
@@ -49,12 +51,13 @@ struct Draw {
 struct Choice {
   Draw draw;
   Rank peak;
-  u32 unused[2] = {};
+  u32 microseconds = 0;  // that the pass has taken, by one worker's clock
   u32 verdict = kFine;
 
   MK_INLINE void merge(const Choice& other) {
     draw.merge(other.draw);
     if (other.peak.above(peak)) peak = other.peak;
+    microseconds = greater(microseconds, other.microseconds);
     verdict = lesser(verdict, other.verdict);
   }
 };
@@ -65,7 +68,6 @@ struct Challenge {
   int larger = 0;
   float mass_above = 0;
   float mass = 0;
-  u32 unused = 0;
   u32 verdict = kFine;
 
   MK_INLINE void merge(const Challenge& other) {
@@ -92,69 +94,53 @@ MK_INLINE bool filters(const Sampling& sampling) {
   return sampling.temperature > 0 && (sampling.top_k || sampling.top_p < 1 || is_finite(sampling.log_min_p));
 }
 
-// Scores the last row's logits, in transformers' order: the bias, the penalties, then the temperature.
-struct HeadSink {
-  static constexpr bool kSumsTiles = false;
-  Worker& worker;
-  const Pass& pass;
-  Choice& choice;
+// One row's logits, as a worker sees them.
+struct Logits {
+  const Sampling& sampling;
+  const float* values;
+  Span span;  // the worker's share
+  int choosable;
+  int position;
 
-  MK_INLINE int prepare(int) const { return 0; }
-
-  MK_INLINE Quad adjust(int output, Quad scores) const {
-    const Sampling& sampling = worker.launch.sampling;
-    if (sampling.biases) scores = scores + load_quad(sampling.biases + output);
-    if (!sampling.occurrences) return scores;
-    const Words occurrences = load_written4(sampling.occurrences + output);
-    if (!largest(occurrences)) return scores;
-    return quad_of([&](int i) {
-      const u32 count = occurrences[i] & ~kInPrompt;
-      float score = scores[i];
-      if (occurrences[i]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
-      return count ? score - madd(float(count), sampling.frequency_penalty, sampling.presence_penalty) : score;
+  // Calls visit(first token, four values) over the worker's share of `array`.
+  template <class Visit>
+  MK_INLINE void scan(Worker& worker, const float* array, Visit visit) const {
+    worker.each(span.count * kTileOutputs / 4, [&](int quad) {
+      const int token = span.first * kTileOutputs + 4 * quad;
+      visit(token, bit_cast<Quad>(load_written4(array + token)));
     });
   }
 
-  MK_INLINE void take(int row, int output, Quad logits, int) const {
-    const Launch& launch = worker.launch;
-    const Sampling& sampling = launch.sampling;
-    const int outputs = worker.shape().outputs(kHead);
-    if (!is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
-    if (launch.request.logits) {
-      const u64 index = pass.position + row - launch.request.start;
-      store4(launch.request.logits + index * outputs + output, bit_cast<Words>(logits));
-      return;
-    }
-    if (row != pass.rows - 1) return;
-    const auto without_padding = [&](Quad values) {
-      return quad_of([&](int i) { return output + i < sampling.choosable ? values[i] : minus_infinity(); });
-    };
-    if (sampling.logprobs >= 0)
-      store4(launch.workspace.scores + outputs + output, bit_cast<Words>(without_padding(logits)));
-    const Quad adjusted = adjust(output, logits);
-    const Quad scores = without_padding(quad_of([&](int i) {
-      const float score = sampling.temperature > 0 ? adjusted[i] / sampling.temperature : adjusted[i];
-      // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
-      return greater(-kLargestFloat, lesser(kLargestFloat, score)) + 0.f;
-    }));
-    choice.draw.enter(sampling, pass.position + row, output, scores);
-    if (!filters(sampling)) return;
-    store4(launch.workspace.scores + output, bit_cast<Words>(scores));
-    MK_UNROLL
-    for (int i = 0; i < 4; ++i)
-      if (const Rank rank{scores[i], output + i}; rank.above(choice.peak)) choice.peak = rank;
+  MK_INLINE Quad without_padding(int token, Quad four) const {
+    return quad_of([&](int i) { return token + i < choosable ? four[i] : minus_infinity(); });
   }
 };
 
-// Calls visit(first token, four values) over the worker's own share of the scores, or of the raw logits.
-template <class Visit>
-MK_INLINE void scan(Worker& worker, bool raw, Visit visit) {
-  const Span span = worker.span(kHead);
-  const float* values = worker.launch.workspace.scores + raw * worker.shape().outputs(kHead);
-  worker.each(span.count * kTileOutputs / 4, [&](int quad) {
-    const int token = span.first * kTileOutputs + 4 * quad;
-    visit(token, bit_cast<Quad>(load_written4(values + token)));
+MK_INLINE Logits logits_of(Worker& worker, const auto& model, int row) {
+  const Run& run = worker.schedule().run_of(row);
+  const Sampling& sampling = worker.launch.requests[run.request].sampling;
+  return {sampling, worker.schedule().rows[row].logits, model.span(kHead),
+          lesser(sampling.choosable, model.shape().vocabulary), run.position(row)};
+}
+
+MK_INLINE Quad penalised(const Sampling& sampling, int token, Quad scores) {
+  const Words occurrences = peek4(sampling.occurrences + token);
+  if (!largest(occurrences)) return scores;
+  return quad_of([&](int i) {
+    const u32 count = occurrences[i] & ~kInPrompt;
+    float score = scores[i];
+    if (occurrences[i]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+    return count ? score - madd(float(count), sampling.frequency_penalty, sampling.presence_penalty) : score;
   });
+}
+
+// In transformers' order: the bias, the penalties, then the temperature.
+MK_INLINE Quad scored(const Sampling& sampling, int token, Quad logits) {
+  if (sampling.biases) logits = logits + load_quad(sampling.biases + token);
+  if (sampling.occurrences) logits = penalised(sampling, token, logits);
+  if (sampling.temperature > 0) logits = quad_of([&](int i) { return logits[i] / sampling.temperature; });
+  // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
+  return quad_of([&](int i) { return greater(-kLargestFloat, lesser(kLargestFloat, logits[i])) + 0.f; });
 }
 
 // An integer that orders as the float does, and back.
@@ -162,8 +148,8 @@ MK_INLINE u32 ordinal(float x) { return bit_cast<u32>(x) ^ (x < 0 ? ~0u : 1u << 
 MK_INLINE float from_ordinal(u32 n) { return bit_cast<float>(n ^ (n >> 31 ? 1u << 31 : ~0u)); }
 
 // A threshold that exactly the top-k scores reach, with any that tie with the last of them.
-MK_INLINE float top_k_threshold(Worker& worker, float peak) {
-  const int k = worker.launch.sampling.top_k;
+MK_INLINE float top_k_threshold(Worker& worker, const Logits& logits, float peak) {
+  const int k = logits.sampling.top_k;
   u32 low = ordinal(-kLargestFloat), high = ordinal(peak) + 1;  // k or more reach `low`; fewer reach `high`
   for (bool exact = false, first = true; !exact && high - low > 1; first = false) {
     const u32 start = low, width = high - low;
@@ -173,7 +159,7 @@ MK_INLINE float top_k_threshold(Worker& worker, float peak) {
       return start + u32(u64(width) * (i + 1) / (Census::kThresholds + 1));
     };
     Census census;
-    scan(worker, false, [&](int, Quad scores) {
+    logits.scan(worker, worker.launch.workspace.scores, [&](int, Quad scores) {
       MK_UNROLL
       for (int i = 0; i < Census::kThresholds; ++i) {
         const float level = from_ordinal(threshold(i));
@@ -192,18 +178,18 @@ MK_INLINE float top_k_threshold(Worker& worker, float peak) {
 }
 
 // Replaces the winner until one is kept by every filter. The peak always is.
-MK_INLINE void filter(Worker& worker, Choice& choice, int position) {
-  const Sampling& sampling = worker.launch.sampling;
+MK_INLINE void filter(Worker& worker, const Logits& logits, Choice& choice) {
+  const Sampling& sampling = logits.sampling;
   const Rank peak = choice.peak;
   if (choice.draw.rank.token == peak.token) return;
   // Top-p measures mass within the top k. Alone, top-k needs only the count above the winner.
   const bool weighs = sampling.top_p < 1;
-  const float top_k_floor = sampling.top_k && weighs ? top_k_threshold(worker, peak.score) : -kLargestFloat;
+  const float top_k_floor = sampling.top_k && weighs ? top_k_threshold(worker, logits, peak.score) : -kLargestFloat;
   const float floor = greater(top_k_floor, peak.score + sampling.log_min_p);
   do {
     const Rank winner = choice.draw.rank;
     Challenge challenge;
-    scan(worker, false, [&](int token, Quad scores) {
+    logits.scan(worker, worker.launch.workspace.scores, [&](int token, Quad scores) {
       const Quad rivals = quad_of([&](int i) {
         const bool above = Rank{scores[i], token + i}.above(winner);
         challenge.larger += scores[i] > winner.score;
@@ -214,7 +200,7 @@ MK_INLINE void filter(Worker& worker, Choice& choice, int position) {
         }
         return above && scores[i] >= floor ? scores[i] : minus_infinity();
       });
-      challenge.draw.enter(sampling, position, token, rivals);
+      challenge.draw.enter(sampling, logits.position, token, rivals);
     });
     challenge = vote(worker, challenge);
     choice.verdict = challenge.verdict;
@@ -226,24 +212,30 @@ MK_INLINE void filter(Worker& worker, Choice& choice, int position) {
   } while (choice.draw.rank.token != peak.token);
 }
 
-// The LM head, and the vote on the token after the last row. The token means nothing if the verdict is a failure.
-MK_INLINE Choice choose_token(Worker& worker, const Pass& pass, bool with_head) {
+// Votes on the token that follows a row. It means nothing if the worker is then failing().
+MK_LARGE Choice sample(Worker& worker, const Logits& logits) {
+  const Sampling& sampling = logits.sampling;
   Choice choice;
-  if (with_head) project<kHead>(worker, pass, 0, HeadSink{worker, pass, choice});
+  if (speaks(worker)) choice.microseconds = lesser(microseconds() - worker.schedule().started, kEmpty - 1);
+  logits.scan(worker, logits.values, [&](int token, Quad four) {
+    const Quad scores = logits.without_padding(token, scored(sampling, token, four));
+    choice.draw.enter(sampling, logits.position, token, scores);
+    if (!filters(sampling)) return;
+    store4(worker.launch.workspace.scores + token, bit_cast<Words>(scores));
+    MK_UNROLL
+    for (int i = 0; i < 4; ++i)
+      if (const Rank rank{scores[i], token + i}; rank.above(choice.peak)) choice.peak = rank;
+  });
   choice = vote(worker, choice);
-  if (with_head && !failed(choice.verdict) && filters(worker.launch.sampling))
-    filter(worker, choice, pass.position + pass.rows - 1);
+  if (!failed(choice.verdict) && filters(sampling)) filter(worker, logits, choice);
   return choice;
 }
 
-// Only a token's owner reads its count, so only the owner raises it.
-MK_INLINE void count_occurrence(Worker& worker, int token) {
-  u32* occurrences = worker.launch.sampling.occurrences;
-  const Span span = worker.span(kHead);
-  if (!occurrences) return;
-  if (worker.first_thread() && u32(token / kTileOutputs - span.first) < u32(span.count))
-    post(occurrences + token, load_written(occurrences + token) + 1);
-  worker.synchronize();
+// One thread of each worker calls this. The owner of a token's logit raises its count, and is the next to read it.
+MK_INLINE void count_occurrence(const Logits& logits, int token) {
+  u32* occurrences = logits.sampling.occurrences;
+  if (occurrences && u32(token / kTileOutputs - logits.span.first) < u32(logits.span.count))
+    post(occurrences + token, peek(occurrences + token) + 1);
 }
 
 }  // namespace mk

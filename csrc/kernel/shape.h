@@ -9,6 +9,10 @@ namespace mk {
 enum Stage : int { kQkv, kAttention, kOutput, kGateUp, kDown, kHead, kVote };
 constexpr int kLayerStages = kHead;
 
+// A launch runs the model whose tokens are wanted, and may run a smaller one to guess them.
+enum Role : int { kTarget, kDraft };
+constexpr int kRoles = 2;
+
 struct Shape {
   int layers;
   int hidden;

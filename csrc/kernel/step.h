@@ -1,68 +1,85 @@
 // The step loop: everything that one launch does. The platform's Worker and project() must be declared first.
 #pragma once
 
-#include "kernel/attention.h"
-#include "kernel/logprobs.h"
-#include "kernel/projections.h"
-#include "kernel/sampler.h"
+#include "kernel/draft_model.h"
+#include "kernel/lookup.h"
+#include "kernel/verify.h"
 
 namespace mk {
 
-MK_INLINE void run_layers(Worker& worker, Pass pass) {
-  for (int layer = 0; layer < worker.shape().layers; ++layer) {
-    pass.position = opaque(pass.position), pass.rows = opaque(pass.rows);
-    project_qkv(worker, pass, layer);
-    attend(worker, pass, layer);
-    project_output(worker, pass, layer);
-    feed_forward(worker, pass, layer);
+MK_INLINE void take_seats(Worker& worker) {
+  const Launch& launch = worker.launch;
+  Schedule& schedule = worker.schedule();
+  worker.each(launch.request_count, [&](int index) {
+    const Request& request = launch.requests[index];
+    Seat& seat = schedule.seats[index];
+    seat.live = true, seat.length = request.length, seat.cursor = 0;
+    seat.computed[kTarget] = request.computed[kTarget], seat.computed[kDraft] = request.computed[kDraft];
+    seat.tail[0].token = peek(request.text + request.tokens_at + request.length - 1);
+    for (int kind = 0; kind < kLookupKinds; ++kind) seat.chances[kind] = lookup_prior(kind);
+  });
+  amend(worker, [&](Schedule& schedule) {
+    schedule.live = launch.request_count;
+    schedule.experience = *launch.workspace.experience;
+    schedule.experience.forget_last_pass();
+    for (int role = 0; role < kRoles; ++role) schedule.passes[role] = schedule.rows_to_empty[role] = 0;
+  });
+}
+
+// A drafter fills in Seat::tail after the firm guesses. Lookup carries on from each guess of the draft model.
+MK_INLINE void draft(Worker& worker) {
+  for (bool again = true; again;) {
+    for (int index = 0; index < worker.launch.request_count && !worker.failing(); ++index)
+      if (worker.schedule().seats[index].wants_lookup) look_up(worker, index);
+    again = false;
+    if constexpr (kMayHaveDraft)
+      again = worker.launch.instances[kDraft].shape.layers && !worker.failing() && run_draft_model(worker);
   }
 }
 
-// Each worker empties its share of what the previous pass wrote, for the next one.
-MK_INLINE void empty_mailboxes(Worker& worker, const Mailboxes& boxes, int rows) {
-  const int vectors = rows * boxes.row_words() / 4;
-  const int share = ceil_div(vectors, worker.launch.workers), first = worker.index * share;
-  worker.each(lesser(share, vectors - first), [&](int i) { store4(boxes.row(0) + 4 * (first + i), empty_words()); });
-}
-
-MK_INLINE bool stops(const Request& request, int token) {
-  bool found = false;
-  for (int i = 0; i < request.stop_count; ++i) found |= int(load_constant(request.stop_tokens + i)) == token;
-  return found;
-}
-
-// Sends the host the token of a pass, unless it ends the reply. Returns the verdict.
-MK_INLINE u32 reply_with(Worker& worker, int token, u32* reply) {
-  if (stops(worker.launch.request, token)) return kStopped;
-  if (worker.launch.sampling.logprobs >= 0) report_logprobs(worker, token, reply + 1);
-  if (speaks(worker) && !failed(worker.verdict)) post_host(reply, token);
-  count_occurrence(worker, token);
-  return worker.verdict;
-}
-
-MK_INLINE void run_request(Worker& worker) {
-  const Request& request = worker.launch.request;
-  u32* const mailboxes = worker.launch.workspace.mailboxes;
-  int position = request.start, token = -1, replied = 0;
-  u32 verdict = kFine;
-  for (int number = 0; number < request.passes() && verdict == kFine; ++number) {
-    const Pass pass{Mailboxes(worker.shape(), mailboxes, number), position, request.rows(number)};
-    embed(worker, pass, token);
-    if (number > 0) empty_mailboxes(worker, Mailboxes(worker.shape(), mailboxes, number - 1), request.rows(number - 1));
-    run_layers(worker, pass);
-    // A read of host memory is slow. Here it overlaps the wait for the last layer, and the head has time to spare.
-    if (speaks(worker) && peek_host(request.cancel) != kEmpty) worker.report(kCancelled);
-    const bool with_head = number >= request.first_head_pass();
-    const Choice choice = choose_token(worker, pass, with_head);
-    position += pass.rows;
-    verdict = choice.verdict;
-    token = with_head && !request.logits && !failed(verdict) ? choice.draw.rank.token : -1;
-    if (token < 0) continue;
-    verdict = reply_with(worker, token, request.reply + replied);
-    if (verdict > kStopped) replied += worker.launch.sampling.reply_words();
+// Takes the rows that no token was sampled from, which are those of prompts.
+MK_INLINE void advance_prompts(Worker& worker, Schedule& schedule) {
+  for (int index = 0; index < schedule.run_count; ++index) {
+    const Run& run = schedule.runs[index];
+    Seat& seat = schedule.seats[run.request];
+    if (run.samples) continue;
+    seat.computed[kTarget] += run.rows;
+    if (seat.computed[kTarget] == seat.length) dismiss(worker, run.request, kFine);  // it wanted only logits
   }
+}
+
+MK_INLINE void step(Worker& worker) {
+  const Schedule& schedule = worker.schedule();
+  amend(worker, [&](Schedule& schedule) { deal_known_rows(worker.launch, schedule); });
+  if (schedule.drafting) draft(worker);
+  if (worker.failing()) return;
+  amend(worker, [&](Schedule& schedule) { plan_target_pass(worker.launch, schedule); });
+  run_pass(worker, worker.model<kTarget>());
+
+  u32 microseconds = 0;
+  if (!schedule.samples) vote(worker, Choice{});
+  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index) {
+    if (!schedule.runs[index].samples) continue;
+    const u32 so_far = verify(worker, schedule.runs[index]);
+    if (!microseconds) microseconds = so_far;
+  }
+  if (worker.failing()) return;
+  amend(worker, [&](Schedule& schedule) {
+    advance_prompts(worker, schedule);
+    close_pass(schedule, kTarget, microseconds);
+  });
+}
+
+MK_INLINE void run_requests(Worker& worker) {
+  take_seats(worker);
+  while (worker.schedule().live && worker.agreed == kFine) step(worker);
   worker.watchdog.testify();
-  if (speaks(worker)) post_host(request.reply + replied, kReplyEnd | verdict);
+  amend(worker, [&](Schedule& schedule) {
+    // After a stall, another worker may not have read it yet.
+    if (speaks(worker) && !worker.failing()) *worker.launch.workspace.experience = schedule.experience;
+    for (int index = 0; index < worker.launch.request_count; ++index)
+      if (schedule.seats[index].live) dismiss(worker, index, worker.agreed);
+  });
 }
 
 }  // namespace mk

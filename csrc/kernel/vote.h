@@ -9,6 +9,14 @@ namespace mk {
 // One thread of all talks to the host.
 MK_INLINE bool speaks(const Worker& worker) { return worker.index == 0 && worker.first_thread(); }
 
+// Changes the schedule, in one thread, while no other reads it.
+template <class Body>
+MK_INLINE void amend(Worker& worker, Body body) {
+  worker.synchronize();
+  if (worker.first_thread()) body(worker.schedule());
+  worker.synchronize();
+}
+
 // Returns the merge of every thread's ballot, with the same bits in every thread of every worker.
 //
 // A Ballot has kBallotWords words, none of which is ever kEmpty; a `verdict`; a default value that merges as nothing;
@@ -27,7 +35,7 @@ MK_INLINE Ballot vote(Worker& worker, Ballot mine) {
   };
   const int box = worker.ballot_box;
   worker.ballot_box = box + 1 == kBallotBoxes ? 0 : box + 1;
-  worker.enter(worker.shape().place(0, kVote));
+  worker.enter(worker.model<kTarget>().shape().place(0, kVote));
 
   mine.verdict = worker.watchdog.gave_up() ? kStalled : worker.verdict;
   const Halves cast = bit_cast<Halves>(worker.reduce(mine));
@@ -46,7 +54,7 @@ MK_INLINE Ballot vote(Worker& worker, Ballot mine) {
   });
   if (worker.watchdog.gave_up()) counted.verdict = kStalled;
   counted = worker.reduce(counted);
-  worker.report(counted.verdict);
+  worker.agreed = worker.verdict = counted.verdict;
   return counted;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel/quad.h"
+#include "kernel/schedule.h"
 #include "kernel/watchdog.h"
 
 namespace mk {
@@ -11,13 +12,22 @@ struct WorkerBase {
   const Launch& launch;
   const int index;
   Watchdog watchdog;
-  u32 verdict = kFine;  // goes into the next vote
+  u32 verdict = kFine;  // this thread's, for the next vote
+  u32 agreed = kFine;   // the last vote's
   int ballot_box = 0;
 
   MK_INLINE WorkerBase(const Launch& launch, int index) : launch(launch), index(index), watchdog(launch) {}
   MK_INLINE void report(u32 finding) { verdict = lesser(verdict, finding); }
+  MK_INLINE bool failing() const { return failed(agreed); }
+};
+
+// What a model is on every platform. The platform's class adds shape(), span() and residual().
+struct ModelBase {
+  const Instance& instance;
+  Role role;
+
   MK_INLINE Quad& residual_in_memory(const Shape& shape, int row, int output) const {
-    return launch.workspace.residual[(row * shape.stream_width() + output) / 4];
+    return instance.residual[(row * shape.stream_width() + output) / 4];
   }
 };
 

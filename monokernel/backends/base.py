@@ -16,7 +16,7 @@ class Run(Protocol):
 
 
 class Kernel(ABC):
-    """The kernel for one model. Both kinds of launch run in order with PyTorch's own work."""
+    """The kernel for one model and its draft model. Both kinds of launch run in order with PyTorch's own work."""
 
     # Whether it was compiled just now, and so has never been seen to work. approve() says that it has.
     is_new = False
@@ -48,6 +48,7 @@ class Backend(ABC):
     streams_ahead: bool  # whether workers fetch weights while they wait for activations
     wakes_host: bool  # whether a launch wakes the host for each token; if not, the host polls
     timeout: float  # seconds, for any one wait in the kernel
+    row_cost: float  # of each row after the first, in one-row passes, until the kernel has timed it
     prefill_dtype: torch.dtype
     longest_by_rows: int  # more new prompt tokens than this go through prefill, and fewer through the kernel as rows
     longest_chunk: int  # of prefill, where memory allows
@@ -72,4 +73,5 @@ class Backend(ABC):
         """int32 memory that both the host and a running kernel can reach."""
 
     @abstractmethod
-    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> Kernel: ...
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> Kernel:
+        """For the target, then any draft model."""

@@ -44,6 +44,7 @@ class CpuBackend(Backend):
     streams_ahead = False
     wakes_host = True
     timeout = 30.0  # a worker can be kept off its core, or wait for swap
+    row_cost = 0.1
     longest_by_rows = 128
     longest_chunk = 2048
 
@@ -72,5 +73,5 @@ class CpuBackend(Backend):
     def host_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int32)
 
-    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> CpuKernel:
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> CpuKernel:
         return CpuKernel(self.target, self.workers)

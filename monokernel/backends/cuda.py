@@ -121,6 +121,7 @@ class CudaBackend(Backend):
     streams_ahead = True
     wakes_host = False
     timeout = 5.0
+    row_cost = 0.02
     prefill_dtype = torch.bfloat16
     longest_by_rows = 64
     longest_chunk = 32768
@@ -150,8 +151,8 @@ class CudaBackend(Backend):
     def host_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int32, pin_memory=True)
 
-    def prepare(self, shape: _core.Shape, plan: torch.Tensor) -> CudaKernel:
-        cubin = Cubin(kernel_source(shape, plan, self.card), self.card.architecture)
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> CudaKernel:
+        cubin = Cubin(kernel_source(shapes, plans, self.card), self.card.architecture)
         return CudaKernel(cubin, self.card, self.device.index)
 
 

@@ -29,14 +29,16 @@ class Card:
         return min(max(self.multiprocessors // kv_heads, 1), MOST_SPLITS)
 
 
-def kernel_source(shape: Shape, plan: torch.Tensor, card: Card) -> str:
+def kernel_source(shapes: list[Shape], plans: list[torch.Tensor], card: Card) -> str:
     tuning = {name: getattr(card, name) for name in ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle")}
-    tuning["residual_tiles"] = int(plan[:, Stage.OUTPUT.value, 1].max())
+    tuning["residual_tiles"] = max(int(plan[:, Stage.OUTPUT.value, 1].max()) for plan in plans)
+    tuning["draft"] = len(shapes) > 1
+    target, draft = (_initialiser({name: getattr(shapes[at], name) for name in SHAPE_FIELDS}) for at in (0, -1))
     return f"""\
 #include "kernel/shape.h"
 #include "platform/nvidia/tuning.h"
 namespace mk {{
-constexpr Shape model_shape() {{ return {_initialiser({name: getattr(shape, name) for name in SHAPE_FIELDS})}; }}
+constexpr Shape model_shape(Role role) {{ return role == kTarget ? Shape{target} : Shape{draft}; }}
 constexpr Tuning tuning() {{ return {_initialiser(tuning)}; }}
 }}
 #include "platform/nvidia/entry.h"

@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown; default: 3")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: transformers, and torch.compile on a GPU")
     parser.add_argument("--as-ampere", action="store_true", help="use no bulk copies and 99 KB of shared memory")
+    parser.add_argument(
+        "--speculation", action="store_true", help="also time drafts and shared steps; --draft implies it"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON and no table")
 
 
@@ -82,4 +85,9 @@ def _table(result: Result) -> str:
         cells += ["-" if seconds is None else f"{1000 * seconds:,.1f} ms" for seconds in firsts]
         start = f"{row.prompt_tokens:>7,}  {row.engine:34}{row.tokens_per_second:>10,.1f}"
         lines.append(start + "".join(f"{cell:>14}" for cell in cells))
+    if result.speculation:
+        lines.append(f"\n{'replies':>7}  {'text':12}{'drafts':34}{'tokens/step':>12}{'tokens/s':>10}{'speed-up':>10}")
+    for way in result.speculation:
+        timed = f"{way.tokens_per_second:>10,.1f}{way.speed_up:>10.3f}" if way.speed_up else ""
+        lines.append(f"{way.prompts:>7}  {way.workload:12}{way.drafter:34}{way.tokens_per_step:>12.2f}{timed}")
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,31 +11,24 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from monokernel.backends import choose_backend
 from monokernel.backends.nvidia_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
 from monokernel.bench.compiled_peer import CompiledDecoder
-from monokernel.bench.timing import Decoder, Timing
-from monokernel.checkpoint import Checkpoint, open_checkpoint
+from monokernel.bench.speculation import Speculation, natural, scripted
+from monokernel.bench.timing import PLAIN, Decoder, Timing
+from monokernel.bench.workloads import workloads
+from monokernel.checkpoint import Checkpoint, open_checkpoint, open_draft
 from monokernel.errors import KernelError
 from monokernel.memory import Storage
-from monokernel.model import Model, load
+from monokernel.model import Model
 
 PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32")
 SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "temperature 1": {"temperature": 1},
     "top-k 20, top-p 0.95": {"temperature": 1, "top_k": 20, "top_p": 0.95},
-}
-# Overrides a checkpoint's generation_config.json.
-PLAIN: dict[str, Any] = {
-    "top_k": 0,
-    "top_p": 1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "stop": (),
-    "ignore_eos": True,
-    "speculate": False,
 }
 CHECKED_TOKENS = 64
 FOLLOW_UP_TOKENS = 20
@@ -47,7 +41,9 @@ class Setup:
     device: str
     weights: Any
     kv_cache: Any
+    draft: str | None
     as_ampere: bool
+    speculation: bool
     prompt_tokens: list[int]
     tokens: int
     repeats: int
@@ -74,6 +70,7 @@ class Result:
     logit_error: float
     bf16_logit_error: float
     rows: list[Row]
+    speculation: list[Speculation]
 
 
 def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratch: Path) -> Result:
@@ -83,7 +80,7 @@ def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratc
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(setup.device)
     start = time.perf_counter()
-    with _load(name, setup) as model:
+    with _load(open_checkpoint(name), setup) as model:
         load_seconds = time.perf_counter() - start
         peak = torch.cuda.max_memory_reserved(setup.device) if on_gpu else None
         if max(setup.prompt_tokens) + max(setup.tokens, FOLLOW_UP_TOKENS + 1) > model.max_context:
@@ -97,16 +94,30 @@ def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratc
             raise KernelError(f"{label}'s logits have {ratio:.2f} times the error of transformers in bfloat16")
         rows = [row for length in setup.prompt_tokens for row in trial.rows(length, bandwidth)]
         errors = (ratio * trial.reference.bf16_error, trial.reference.bf16_error)
-        return Result(label, load_seconds, model.engine.weights.nbytes, peak, *errors, rows)
+        weight_bytes = model.engine.target.weights.nbytes
+    del trial
+    speculation = _speculation(checkpoint, setup) if setup.speculation or setup.draft else []
+    return Result(label, load_seconds, weight_bytes, peak, *errors, rows, speculation)
 
 
-def _load(name: str, setup: Setup) -> Model:
-    if not setup.as_ampere:
-        return load(name, setup.device, setup.weights, kv_cache=setup.kv_cache)
-    from monokernel.backends.cuda import CudaBackend
+def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
+    backend = choose_backend(setup.device)
+    if setup.as_ampere:
+        from monokernel.backends.cuda import CudaBackend
 
-    storage = Storage(packed=setup.weights == "auto", fp8_cache=setup.kv_cache == "fp8")
-    return Model(open_checkpoint(name), CudaBackend(torch.device(setup.device).index, **AMPERE), storage)
+        backend = CudaBackend(backend.device.index, **AMPERE)
+    return Model(checkpoint, backend, Storage(setup.weights == "auto", setup.kv_cache == "fp8", prefix_cache), draft)
+
+
+def _speculation(checkpoint: Checkpoint, setup: Setup) -> list[Speculation]:
+    """With no prefix cache, so that every way of making a reply starts from the same entries."""
+    drafts = {"lookup": None} | ({"draft model": open_draft(setup.draft, checkpoint)} if setup.draft else {})
+    with ExitStack() as loaded:
+        models = {name: loaded.enter_context(_load(checkpoint, setup, draft, False)) for name, draft in drafts.items()}
+        rows = scripted(models, checkpoint.description.vocabulary, setup.prompt_tokens[0], setup.tokens, setup.repeats)
+        if checkpoint.tokenizer is not None and checkpoint.tokenizer.chat_template:
+            rows += [row for item in workloads().items() for row in natural(models, *item, setup.tokens)]
+        return rows
 
 
 class _Trial:
@@ -170,7 +181,7 @@ class _Trial:
         return peers
 
     def _bytes_per_token(self, engine: str, position: int) -> int:
-        model, weights = self._checkpoint.description, self._model.engine.weights
+        model, weights = self._checkpoint.description, self._model.engine.target.weights
         entries = (
             2 * model.kv_heads * model.head_dim * sum(min(window or position, position) for window in weights.windows)
         )

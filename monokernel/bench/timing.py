@@ -2,6 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+# Overrides a checkpoint's generation_config.json.
+PLAIN: dict[str, Any] = {
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "stop": (),
+    "ignore_eos": True,
+    "speculate": False,
+}
 
 
 @dataclass(frozen=True)

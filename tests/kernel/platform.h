@@ -9,7 +9,7 @@
 namespace mk {
 
 // No size fits a tile, a unit or a slot, and every optional stage is on.
-constexpr Shape model_shape() {
+constexpr Shape model_shape(Role = kTarget) {
   return {.layers = 2,
           .hidden = 80,
           .ffn = 1100,
@@ -44,7 +44,8 @@ constexpr Tuning tuning() {
           .l2_bytes = 1 << 20,
           .bulk_copies = MK_TEST_NVIDIA >= 90,
           .bytes_per_cycle = 13,
-          .residual_tiles = 3};
+          .residual_tiles = 3,
+          .draft = false};
 }
 constexpr host::PairPosition kPairPosition = nvidia::pair_position;
 }  // namespace mk
@@ -84,7 +85,7 @@ inline size_t cache_index(bool value, int position, int element) {
 
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   mk::host::in_parallel(launch.workers, [&](int index) {
-    std::vector<float> scratch(mk::cpu::scratch_floats(launch.shape));
+    std::vector<float> scratch(mk::cpu::scratch_floats(launch));
     mk::Worker worker(launch, index, scratch.data());
     body(worker);
   });

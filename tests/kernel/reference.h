@@ -27,7 +27,7 @@ inline Vector product(Rig& rig, int row, int layer, Stage stage) {
 inline Vector residual(Rig& rig, int row, int norm) {
   Vector x;
   for (int i = 0; i < kShape.stream_width(); ++i)
-    x.push_back(low_bf16(rig.embedding[rig.launch.request.prompt[row] * kShape.stream_width() + i]));
+    x.push_back(low_bf16(rig.embedding[rig.token(row) * kShape.stream_width() + i]));
   for (int earlier = 0; earlier < norm; ++earlier) {
     const Vector y = product(rig, row, earlier / 2, earlier % 2 ? kDown : kOutput);
     for (size_t i = 0; i < x.size(); ++i) x[i] += y[i];
@@ -63,7 +63,7 @@ inline Vector normed_and_turned(const Rig& rig, Vector x, int layer, int positio
 
 // Over the cache as the launch left it, this pass's entries included.
 inline Vector attention(Rig& rig, int row, int layer) {
-  const int position = rig.launch.request.start + row;
+  const int position = rig.position(row);
   const int begin = rig.windowed[layer] ? std::max(0, position + 1 - kShape.window) : 0;
   Vector result;
   for (int index = 0; index < kShape.heads; ++index) {

@@ -53,7 +53,10 @@ class Rig {
   std::vector<u32> reply;
   std::vector<u32> partials = std::vector<u32>(partial_at(kShape, kShape.layers, 0, 0), kEmpty);
   u32 alarm[2];
+  Sampling sampling{
+      .top_p = 1, .log_min_p = -INFINITY, .repetition_penalty = 1, .choosable = kShape.vocabulary, .logprobs = -1};
   Launch launch{};
+  Request& request = launch.requests[0];
 
   Rig() {
     for (int place = 0; place < kShape.matrices(); ++place) {
@@ -69,36 +72,49 @@ class Rig {
     }
     for (int page = 0; page < kTestPages; ++page)
       pages_[page] = reinterpret_cast<u8*>(cache.data()) + page * kShape.page_bytes();
-    launch.shape = kShape;
-    launch.weights = {table.data(), plan.data(), embedding.data(), gains.data(), head_gains.data(), windowed.data()};
-    launch.sequence = {pages_, turns.data()};
-    launch.sampling = {
-        .top_p = 1, .log_min_p = -INFINITY, .repetition_penalty = 1, .choosable = kShape.vocabulary, .logprobs = -1};
     launch.workers = kTestWorkers;
     launch.timeout_us = 60'000'000;
   }
 
-  // With max_tokens 0 the launch keeps the logits.
-  void prepare(std::vector<int> prompt, int start, int max_tokens = 0, int max_rows = kMaxRows) {
-    prompt_ = std::move(prompt);
+  // The prompt follows `start` cached positions. With max_tokens 0 the launch keeps the logits.
+  void prepare(const std::vector<int>& prompt, int start, int max_tokens = 0, int max_rows = kMaxRows,
+               const std::vector<int>& prediction = {}) {
+    text_.assign(kGapLength, kGap);
+    text_.insert(text_.end(), prediction.begin(), prediction.end());
+    text_.resize(text_.size() + kGapLength + start, kGap);
+    const int tokens_at = text_.size() - start, length = start + prompt.size();
+    text_.insert(text_.end(), prompt.begin(), prompt.end());
+    text_.resize(text_.size() + max_tokens);
     mailboxes_.assign(Mailboxes(kShape).total_words(), kEmpty);
     ballots_.assign(kBallotBoxes * kTestWorkers * kBallotWords, kEmpty);
-    reply.assign(max_tokens * launch.sampling.reply_words() + 1, kEmpty);
-    logits.assign(prompt_.size() * kShape.outputs(kHead), NAN);
+    reply.assign(max_tokens * sampling.reply_words() + 1, kEmpty);
+    logits.assign(prompt.size() * kShape.outputs(kHead), NAN);
     alarm[0] = alarm[1] = kEmpty;
-    launch.workspace = {mailboxes_.data(), partials.data(), ballots_.data(), &alarm[0],
-                        &alarm[1],         scores_.data(),  residual_.data()};
-    launch.request = {.prompt = prompt_.data(),
-                      .start = start,
-                      .max_tokens = max_tokens,
-                      .logits = max_tokens ? nullptr : logits.data(),
-                      .cancel = &cancel_,
-                      .reply = reply.data()};
-    launch.request.divide_prompt(prompt_.size(), max_rows);
+    const Weights weights{table.data(), plan.data(),       embedding.data(),
+                          gains.data(), head_gains.data(), windowed.data()};
+    launch.instances[kTarget] = {kShape, weights, mailboxes_.data(), partials.data(), residual_.data()};
+    launch.workspace = {ballots_.data(), &alarm[0],   &alarm[1], &scores_[kShape.outputs(kHead)],
+                        scores_.data(),  &experience_};
+    request = {.sequences = {{pages_, turns.data()}},
+               .sampling = sampling,
+               .text = text_.data(),
+               .tokens_at = tokens_at,
+               .length = length,
+               .end = length + max_tokens,
+               .computed = {start},
+               .speculates = !prediction.empty(),
+               .logits = max_tokens ? nullptr : logits.data(),
+               .logits_from = start,
+               .reply = reply.data(),
+               .progress = progress_};
+    launch.request_count = 1, launch.max_rows = max_rows, launch.yield = &yield_;
   }
 
+  int position(int row) const { return request.computed[kTarget] + row; }
+  int token(int row) const { return request.text[request.tokens_at + position(row)]; }
+
   void run() {
-    run_workers(launch, [](Worker& worker) { run_request(worker); });
+    run_workers(launch, [](Worker& worker) { run_requests(worker); });
   }
 
   Mailboxes first_pass_boxes() { return Mailboxes(kShape, mailboxes_.data(), 0); }
@@ -155,13 +171,15 @@ class Rig {
     table[place] = matrix.pack();
   }
 
-  std::vector<int> prompt_;
+  std::vector<u32> text_;
   std::vector<u32> mailboxes_;
   std::vector<u32> ballots_;
-  std::vector<float> scores_ = std::vector<float>(2 * kShape.outputs(kHead));
+  std::vector<float> scores_ = std::vector<float>((kMaxRows + 1) * kShape.outputs(kHead));
   std::vector<Quad> residual_ = std::vector<Quad>(kMaxRows * kShape.stream_width() / 4);
   u8* pages_[kTestPages];
-  u32 cancel_ = kEmpty;
+  u32 yield_ = kEmpty;
+  u32 progress_[kRoles];
+  Experience experience_{0, 0, false};
 };
 
 }  // namespace mk

@@ -57,7 +57,7 @@ void check_stream(Rig& rig, int row, int norm) {
 }
 
 void check_attention(Rig& rig, int row, int layer) {
-  const int position = rig.launch.request.start + row;
+  const int position = rig.position(row);
   for (int kv_head = 0; kv_head < kShape.kv_heads; ++kv_head) {
     const Vector key = reference::head(rig, row, layer, kShape.heads + kv_head);
     const Vector value = reference::head(rig, row, layer, kShape.heads + kShape.kv_heads + kv_head);
@@ -97,17 +97,20 @@ void test_weights() {
 
   for (size_t first = 0; first < columns.size(); first += kMaxRows) {
     rig.prepare(std::vector<int>(kMaxRows), 0);
-    const Pass pass{rig.first_pass_boxes(), 0, kMaxRows};
+    const Mailboxes boxes = rig.first_pass_boxes();
     std::vector<Quad> outputs[2];
     for (int layer = 0; layer < 2; ++layer) {
       outputs[layer].resize(kMaxRows * kShape.stream_width() / 4);
       for (int row = 0; row < kMaxRows; ++row) {
-        u16* box = reinterpret_cast<u16*>(pass.boxes.input(row, layer, kDown));
+        u16* box = reinterpret_cast<u16*>(boxes.input(row, layer, kDown));
         std::fill_n(box, kShape.columns(kDown), 0);
         box[columns[first + row]] = to_bf16(kInputScale, 0);
       }
     }
     run_workers(rig.launch, [&](Worker& worker) {
+      const auto model = worker.model<kTarget>();
+      const Pass<std::remove_const_t<decltype(model)>> pass{model, boxes, kMaxRows};
+      if (worker.first_thread()) worker.announce(pass, false);
       for (int layer = 0; layer < 2; ++layer)
         project<kDown>(worker, pass, layer, CollectSink{{}, outputs[layer].data()});
     });
@@ -139,7 +142,7 @@ void check_logprobs(const u32* words, const float* logits, const Sampling& sampl
   std::ranges::stable_sort(order, [&](u32 a, u32 b) { return wanted[a] > wanted[b]; });
   for (int i = 0; i <= sampling.logprobs; ++i) {
     expect(i == 0 || words[2 * i] == order[i - 1], "another token is among the likeliest");
-    expect_close({bit_cast<float>(words[2 * i + 1])}, {wanted[words[2 * i]]}, kFloatRounding);
+    expect_close({bit_cast<float>(words[2 * i + 1])}, {wanted[words[2 * i] & ~kOpensStep]}, kFloatRounding);
   }
 }
 
@@ -175,15 +178,27 @@ void test_sampler() {
       std::ranges::fill(rig.occurrences, 0);
       for (int i = 0; i <= position; ++i) counts[tokens[i]] = i < 2 ? kInPrompt : counts[tokens[i]] + 1;
     };
-    rig.launch.sampling = sampling;
+    rig.sampling = sampling;
     count_up_to(1);
     rig.prepare(tokens, 0, kSteps);
     rig.run();
     const std::vector<u32> reply = rig.reply;
     expect(reply.back() == (kReplyEnd | kFine), "the launch failed");
-    for (int step = 0; step < kSteps; ++step) tokens.push_back(reply[step * sampling.reply_words()]);
+    for (int step = 0; step < kSteps; ++step) tokens.push_back(reply[step * sampling.reply_words()] ^ kOpensStep);
 
-    rig.launch.sampling = cases[0];
+    // With a prediction that is wrong in one place, only the steps may differ.
+    std::vector<int> prediction = tokens;
+    prediction[5] ^= 1;
+    count_up_to(1);
+    rig.prepare({tokens[0], tokens[1]}, 0, kSteps, kMaxRows, prediction);
+    rig.run();
+    int steps = 0;
+    for (size_t i = 0; i + 1 < reply.size(); i += sampling.reply_words())
+      steps += rig.reply[i] >= kOpensStep, rig.reply[i] |= kOpensStep;
+    expect(rig.reply == reply, "guesses changed the reply with seed " + std::to_string(sampling.seed));
+    expect(steps <= 4, "right guesses saved no steps");
+
+    rig.sampling = cases[0];
     rig.prepare(tokens, 0);
     rig.run();
     for (int position = 1; position <= kSteps; ++position) {
@@ -234,13 +249,13 @@ void test_stop() {
   Rig rig;
   rig.prepare({1, 2, 3}, 0, 1);
   rig.run();
-  const int stop_tokens[] = {-1, int(rig.reply[0])};
+  const int stop_tokens[] = {-1, int(rig.reply[0] ^ kOpensStep)};
   copy_delay = 64;
   for (int run = 0; run < 4; ++run) {
     rig.prepare({1, 2, 3}, 0, 5);
-    rig.launch.request.stop_tokens = stop_tokens, rig.launch.request.stop_count = 2;
+    rig.request.stop_tokens = stop_tokens, rig.request.stop_count = 2;
     rig.run();
-    expect(rig.reply[0] == (kReplyEnd | kStopped), "the launch did not stop");
+    expect(rig.reply[0] == (kReplyEnd | kOpensStep | kStopped), "the launch did not stop");
   }
 }
 
@@ -252,7 +267,7 @@ void test_stall() {
     rig.launch.timeout_us = 50'000;
     run_workers(rig.launch, [&](Worker& worker) {
       while (worker.index == late && peek(&rig.alarm[0]) == kEmpty) relax(1000);
-      run_request(worker);
+      run_requests(worker);
     });
     expect(rig.reply[0] == (kReplyEnd | kStalled), "the stall was not reported");
     expect(rig.alarm[1] == u32(kShape.place(0, kQkv)), "the stall was placed elsewhere");

@@ -10,7 +10,7 @@ inline namespace MK_TARGET {
 
 void run_worker(const Launch& launch, int index, float* scratch) {
   Worker worker(launch, index, scratch);
-  run_request(worker);
+  run_requests(worker);
 }
 
 void run_gang(const Chore& chore, int index, int count) { run_chore(Crew(chore.shape, index, count), chore); }

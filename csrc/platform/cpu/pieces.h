@@ -9,11 +9,11 @@
 namespace mk {
 inline namespace MK_TARGET {
 
+constexpr int kTeamPieces = kMaxHeadDim / 8;
+
 // One thread holds a whole attention head.
 class Team {
  public:
-  static constexpr int kMaxPieces = kMaxHeadDim / 8;
-
   MK_INLINE explicit Team(const Shape& shape) : pieces_(shape.cache_width() / 8) {}
   MK_INLINE int pieces() const { return pieces_; }
   MK_INLINE int piece(int i) const { return i; }

@@ -6,19 +6,21 @@
 namespace mk {
 inline namespace MK_TARGET {
 
+constexpr int kReaders = 1;
+MK_INLINE constexpr int least_queries_shift(const Shape&) { return 0; }
+MK_INLINE Words arrange_query(Words piece) { return piece; }
+
 class Reader {
  public:
-  static constexpr int kReaders = 1;
   static constexpr int kScores = kBlockPositions;
-  static constexpr int kLeastQueriesShift = 0;
 
   alignas(kLineBytes) float scores[kMaxQueries][kScores];
   float peak[kMaxQueries];
   float mass[kMaxQueries];
   float keep[kMaxQueries];
 
-  MK_INLINE Reader(Worker& worker, const Extent& extent, int queries)
-      : shape_(worker.shape()),
+  MK_INLINE Reader(Worker&, const Model& model, const Extent& extent, int queries)
+      : shape_(model.shape()),
         extent_(extent),
         queries_(queries),
         pairs_(shape_.cache_width() / 2),
@@ -35,7 +37,6 @@ class Reader {
   MK_INLINE int offset(int score) const { return score; }
   MK_INLINE float greatest(float own) const { return own; }
 
-  static MK_INLINE Words arrange_query(Words piece) { return piece; }
   MK_INLINE Staging staging() { return {staged_, pairs_ / 4}; }
   MK_INLINE void start() {
     for (int query = 0; query < queries_; ++query) {

@@ -5,8 +5,11 @@
 
 namespace mk::cpu {
 
-MK_INLINE constexpr int scratch_floats(const Shape& shape) {
-  return kMaxRows * kUnitColumns * greater(shape.units(kQkv), greater(shape.units(kOutput), shape.units(kDown)));
+MK_INLINE constexpr int scratch_floats(const Launch& launch) {
+  int units = 0;
+  for (const Instance& instance : launch.instances)
+    for (int stage = 0; stage < kLayerStages; ++stage) units = greater(units, instance.shape.units(Stage(stage)));
+  return kMaxRows * kUnitColumns * units;
 }
 
 }  // namespace mk::cpu

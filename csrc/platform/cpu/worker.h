@@ -10,15 +10,29 @@
 namespace mk {
 inline namespace MK_TARGET {
 
+constexpr bool kMayHaveDraft = true;
+
+// A model, as one worker sees it.
+struct Model : ModelBase {
+  int worker;
+
+  MK_INLINE const Shape& shape() const { return instance.shape; }
+  MK_INLINE Span span(Stage stage) const { return instance.weights.plan[worker * (kHead + 1) + stage]; }
+  MK_INLINE Quad& residual(int row, int output) const { return residual_in_memory(shape(), row, output); }
+};
+
 class Worker : public WorkerBase {
  public:
   MK_INLINE Worker(const Launch& launch, int index, float* scratch) : WorkerBase(launch, index), scratch_(scratch) {}
 
-  MK_INLINE const Shape& shape() const { return launch.shape; }
-  MK_INLINE Span span(Stage stage) const { return launch.weights.plan[index * (kHead + 1) + stage]; }
-  MK_INLINE Quad& residual(int row, int output) { return residual_in_memory(shape(), row, output); }
+  template <Role kRole>
+  MK_INLINE Model model() const {
+    return {{launch.instances[kRole], kRole}, index};
+  }
+  MK_INLINE Schedule& schedule() { return schedule_; }
   MK_INLINE float* inputs() { return scratch_; }
 
+  MK_INLINE void announce(const Pass<Model>&, bool) {}
   MK_INLINE void enter(int place) { watchdog.enter(place); }
   MK_INLINE bool first_thread() const { return true; }
   MK_INLINE void synchronize() {}
@@ -29,8 +43,8 @@ class Worker : public WorkerBase {
   }
 
   template <class Body>
-  MK_INLINE void each_team(int count, Body body) {
-    for (int i = 0; i < count; ++i) body(Team(shape()), i);
+  MK_INLINE void each_team(const Model& model, int count, Body body) {
+    for (int i = 0; i < count; ++i) body(Team(model.shape()), i);
   }
 
   template <class T>
@@ -56,6 +70,7 @@ class Worker : public WorkerBase {
 
  private:
   float* scratch_;
+  Schedule schedule_;
 };
 
 MK_INLINE int input_index(int rows, int row, int column) {
@@ -69,8 +84,8 @@ MK_INLINE u32 receive_word(Worker& worker, const u32* from) {
 }
 
 // Widens one row of a stage's input into worker.inputs(). Returns its sum of squares, if it is the residual stream.
-inline float gather(Worker& worker, const Pass& pass, int layer, Stage stage, int row) {
-  const Shape& shape = worker.shape();
+inline float gather(Worker& worker, const Pass<Model>& pass, int layer, Stage stage, int row) {
+  const Shape& shape = pass.shape();
   const u32* box = pass.boxes.input(row, layer, stage);
   const int columns = shape.columns(stage);
   for (int first = 0; first < columns; first += kUnitColumns) {
@@ -99,12 +114,12 @@ MK_INLINE void multiply_outliers(const Matrix& matrix, int tile, int rows, const
 }
 
 template <Stage kStage, class Sink>
-MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& sink) {
-  const Shape& shape = worker.shape();
-  const Span span = worker.span(kStage);
+MK_INLINE void project(Worker& worker, const Pass<Model>& pass, int layer, const Sink& sink) {
+  const Shape& shape = pass.shape();
+  const Span span = pass.span(kStage);
   if (span.count == 0) return;
-  worker.enter(shape.place(layer, kStage));
-  const Matrix& matrix = worker.launch.weights.matrices[shape.place(layer, kStage)];
+  worker.enter(pass.place(layer, kStage));
+  const Matrix& matrix = pass.weights().matrices[shape.place(layer, kStage)];
   const int units = shape.units(kStage);
   const u64 tile_bytes = u64(units) * unit_bytes(matrix.format);
   for (int ahead = 0; ahead < kPrefetchBytes; ahead += kLineBytes)

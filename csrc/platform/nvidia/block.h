@@ -1,4 +1,4 @@
-// A block's threads and shared memory. The generated source defines model_shape() and tuning() before this.
+// A block's threads and shared memory. The generated source defines model_shape(role) and tuning() first.
 #pragma once
 
 #include "platform/nvidia/lanes.h"
@@ -11,6 +11,10 @@ namespace mk {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kLanes;
 constexpr int kBlockThreads = kThreads + 2 * kLanes;
+
+constexpr bool kMayHaveDraft = tuning().draft;
+constexpr int kModels = 1 + kMayHaveDraft;
+constexpr u32 kFormats = model_shape(kTarget).formats | model_shape(kDraft).formats;
 
 // Outputs, over all rows, that the warps sum between two barriers.
 constexpr int kBatchOutputs = 256;
@@ -25,7 +29,7 @@ union Handover {
     Quad sums[kWarps][kBatchOutputs / 4];
     float scalars[kWarps][8];
   };
-  Words staged[Staging::vectors() * model_shape().cache_width() / 8];
+  Words staged[Staging::vectors() * greater(model_shape(kTarget).cache_width(), model_shape(kDraft).cache_width()) / 8];
 };
 
 // A card with few multiprocessors gives each too much of the residual stream to keep in shared memory.
@@ -36,8 +40,12 @@ struct Locals {
   Handover handover[2];
   Quad outlier_sums[2][kBatchOutputs / 4];
   Quad residual[kMaxRows][kResidualIsLocal ? tuning().residual_tiles * kTileOutputs / 4 : 1];
-  Matrix matrices[model_shape().matrices()];  // copies, since a miss in global memory would hold up the stream
-  Span spans[kHead + 1];
+  // Copies, since a miss in global memory would hold up the stream.
+  Matrix matrices[model_shape(kTarget).matrices() + kMayHaveDraft * model_shape(kDraft).matrices()];
+  Span spans[kModels][kHead + 1];
+  Schedule schedule;
+  volatile u32 notices[2];
+  u32 announced;
   u64 full[kMaxSlots];
   u64 empty[kMaxSlots];
   u64 outliers_wanted;
@@ -47,7 +55,7 @@ struct Locals {
 
 // A ring slot holds two units of one tile for each warp, or one where the ring would otherwise be too short.
 constexpr int kRingBytes = tuning().shared_bytes - round_up(sizeof(Locals), 128);
-constexpr bool kAllPacked = model_shape().formats == 1u << static_cast<int>(Format::kPacked);
+constexpr bool kAllPacked = kFormats == 1u << static_cast<int>(Format::kPacked);
 constexpr int kLargestUnitBytes = unit_bytes(kAllPacked ? Format::kPacked : Format::kBf16);
 constexpr int kWarpUnits = kRingBytes >= 3 * 2 * kWarps * kLargestUnitBytes ? 2 : 1;
 constexpr int kSlotUnits = kWarpUnits * kWarps;
@@ -58,7 +66,7 @@ static_assert(kSlots >= 3, "shared memory must hold a ring of three slots");
 // Slots requested and not yet arrived. Under about 48 KB starves the memory bus, and polls queue behind more. Most
 // tiles are as wide as the residual stream, and a tile's last slot may be part empty.
 constexpr int kTypicalSlotBytes =
-    model_shape().units(kQkv) * kLargestUnitBytes / ceil_div(model_shape().units(kQkv), kSlotUnits);
+    model_shape(kTarget).units(kQkv) * kLargestUnitBytes / ceil_div(model_shape(kTarget).units(kQkv), kSlotUnits);
 constexpr int kInFlight = lesser(kSlots - 1, greater(2, (48 * 1024 + kTypicalSlotBytes / 2) / kTypicalSlotBytes));
 // Slots prefetched into L2 while the ring is full.
 constexpr int kPrefetched = tuning().bulk_copies ? 192 * 1024 / kSlotBytes : 0;
@@ -70,18 +78,54 @@ static_assert(sizeof(Shared) <= tuning().shared_bytes, "the block must fit the c
 
 MK_INLINE Shared& shared() { return *static_cast<Shared*>(shared_memory()); }
 
+MK_INLINE int head_place(Role role) { return model_shape(role).place(0, kHead); }
+
 // The stage at a place that has a matrix or attention.
-MK_INLINE Stage stage_at(int place) {
-  return place == model_shape().place(0, kHead) ? kHead : Stage(place % kLayerStages);
+MK_INLINE Stage stage_at(Role role, int place) {
+  return place == head_place(role) ? kHead : Stage(place % kLayerStages);
 }
 
-MK_INLINE int places_in_pass(bool with_head) { return model_shape().place(0, kHead) + with_head; }
+MK_INLINE Matrix& matrix_at(Role role, int place) {
+  return shared().matrices[role * model_shape(kTarget).matrices() + place];
+}
 
-// A small model leaves some workers with nothing to fetch.
-MK_INLINE bool owns_tiles() {
-  int tiles = 0;
-  for (const Span& span : shared().spans) tiles += span.count;
-  return tiles > 0;
+// How the consumers tell the other two warps of a pass, in one word.
+//
+// They tell only of passes in which the block has tiles. They cannot finish such a pass alone, so they are never two
+// notices ahead.
+class Notice {
+ public:
+  MK_INLINE explicit Notice(u32 number) : word_(shared().notices[number % 2]), number_(number) {}
+
+  static MK_INLINE void post(Role role, int set, int rows, bool with_head) {
+    Shared& s = shared();
+    int tiles = 0;
+    MK_UNROLL
+    for (int stage = 0; stage <= kHead; ++stage) tiles += stage < kHead || with_head ? s.spans[role][stage].count : 0;
+    if (tiles == 0) return;
+    const u32 number = s.announced++;
+    s.notices[number % 2] = number + 1 << 8 | rows << 4 | set << 2 | with_head << 1 | role;
+  }
+
+  MK_INLINE bool posted() const { return (word_ ^ number_ + 1 << 8) < 256; }
+  MK_INLINE Role role() const { return Role(kMayHaveDraft ? word_ & 1 : 0); }
+  MK_INLINE bool with_head() const { return word_ & 2; }
+  MK_INLINE int set() const { return word_ >> 2 & 1; }
+  MK_INLINE int rows() const { return word_ >> 4 & 15; }
+
+ private:
+  u32 word_;
+  u32 number_;
+};
+
+// Waits for the consumers, whose own waits are bounded. Returns false if they have finished.
+template <class Ready>
+MK_INLINE bool await_consumers(Ready ready) {
+  for (u32 spins = 1; !ready(); ++spins) {
+    if (shared().finished) return false;
+    relax(spins);
+  }
+  return true;
 }
 
 }  // namespace mk

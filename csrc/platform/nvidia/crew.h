@@ -9,11 +9,12 @@ namespace mk {
 constexpr int kCrewThreads = 256;  // in a block
 constexpr int kCrewBlocks = 3;     // on a multiprocessor
 
+template <Role kRole>
 class Crew {
  public:
   MK_INLINE Crew() : thread_(block_index() * kCrewThreads + thread_index()), threads_(block_count() * kCrewThreads) {}
 
-  static MK_INLINE constexpr Shape shape() { return model_shape(); }
+  static MK_INLINE constexpr Shape shape() { return model_shape(kRole); }
 
   template <class Body>
   MK_INLINE void each_thread(int count, Body body) const {
@@ -21,7 +22,7 @@ class Crew {
   }
   template <class Body>
   MK_INLINE void each_team(int count, Body body) const {
-    Team::each(thread_, threads_, count, body);
+    Team<kRole>::each(thread_, threads_, count, body);
   }
   template <class Body>
   MK_INLINE void each_gang(int count, Body body) const {
@@ -40,7 +41,7 @@ class Crew {
   // Calls visit(output, column, evens, odds) once for each eight columns of each output.
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
-    with_format(format, [&]<Format kFormat>() {
+    with_format<kRole>(format, [&]<Format kFormat>() {
       constexpr int kLoads = unit_loads(kFormat);
       Words raw[kLoads];
       MK_UNROLL

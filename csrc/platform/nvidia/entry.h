@@ -15,10 +15,17 @@ template <class Consume>
 MK_INLINE void run_block(const Launch& launch, Consume consume) {
   Shared& s = shared();
   const int thread = thread_index();
-  for (int i = thread; i < model_shape().matrices(); i += kBlockThreads) s.matrices[i] = launch.weights.matrices[i];
-  if (thread <= kHead) s.spans[thread] = launch.weights.plan[block_index() * (kHead + 1) + thread];
+  MK_UNROLL
+  for (int role = 0; role < kModels; ++role) {
+    const Weights& weights = launch.instances[role].weights;
+    for (int i = thread; i <= head_place(Role(role)); i += kBlockThreads)
+      matrix_at(Role(role), i) = weights.matrices[i];
+    if (thread <= kHead) s.spans[role][thread] = weights.plan[block_index() * (kHead + 1) + thread];
+  }
   if (thread == 0) {
     s.finished = 0;
+    s.announced = 0;
+    for (volatile u32& notice : s.notices) notice = 0;
     barrier_init(&s.outliers_wanted, 1);
     barrier_init(&s.outliers_ready, 1);
   }
@@ -41,9 +48,11 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
 }  // namespace mk
 
 MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launch launch) {
-  mk::run_block(launch, mk::run_request);
+  mk::run_block(launch, mk::run_requests);
 }
 
 MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks) monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore chore) {
-  mk::run_chore(mk::Crew(), chore);
+  if constexpr (mk::kMayHaveDraft)
+    if (chore.role == mk::kDraft) return mk::run_chore(mk::Crew<mk::kDraft>(), chore);
+  mk::run_chore(mk::Crew<mk::kTarget>(), chore);
 }

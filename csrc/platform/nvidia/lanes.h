@@ -1,4 +1,4 @@
-// Groups of lanes, and how they lie over tiles and KV blocks. The generated source defines model_shape() before this.
+// Groups of lanes, and how they lie over tiles and KV blocks. The generated source defines model_shape(role) first.
 #pragma once
 
 #include "platform/nvidia/intrinsics.h"
@@ -22,11 +22,13 @@ MK_INLINE float lane_sum(float value) {
   return value;
 }
 
+constexpr int kTeamPieces = 1;
+
 // The lanes that hold one attention head, a piece each.
+template <Role kRole>
 class Team {
  public:
-  static constexpr int kSize = model_shape().cache_width() / 8;
-  static constexpr int kMaxPieces = 1;
+  static constexpr int kSize = model_shape(kRole).cache_width() / 8;
 
   MK_INLINE constexpr int pieces() const { return 1; }
   MK_INLINE int piece(int) const { return member_; }
@@ -79,10 +81,10 @@ MK_INLINE Words unit_operand(const Words* raw, int step) {
 }
 
 // Calls body.template operator()<format>(). Only the formats that the model has are compiled.
-template <class Body>
+template <Role kRole, class Body>
 MK_INLINE void with_format(Format format, const Body& body) {
-  constexpr bool kPacked = model_shape().uses(Format::kPacked), kBf16 = model_shape().uses(Format::kBf16);
-  constexpr bool kFloat16 = model_shape().uses(Format::kFloat16);
+  constexpr bool kPacked = model_shape(kRole).uses(Format::kPacked), kBf16 = model_shape(kRole).uses(Format::kBf16);
+  constexpr bool kFloat16 = model_shape(kRole).uses(Format::kFloat16);
   if constexpr (kPacked)
     if (format == Format::kPacked || !(kBf16 || kFloat16)) return body.template operator()<Format::kPacked>();
   if constexpr (kBf16)

@@ -6,7 +6,7 @@
 
 namespace mk {
 
-constexpr bool kHasOutliers = model_shape().uses(Format::kPacked);
+constexpr bool kHasOutliers = kFormats >> static_cast<int>(Format::kPacked) & 1;
 
 // The consumers' side. Their last warp, which finishes no outputs, does the talking.
 class OutlierReader {
@@ -31,16 +31,20 @@ class OutlierReader {
 
 class OutlierWarp {
  public:
+  struct Inputs {
+    const u32* box;  // of row 0
+    int row_words;
+    int rows;
+  };
+
   MK_INLINE OutlierWarp(const Launch& launch, int lane) : watchdog_(launch), lane_(lane) {}
 
   // Returns false once the consumers have finished, or a wait was given up.
-  MK_INLINE bool multiply_batch(const Matrix& matrix, int first_tile, int tiles, const u32* box, int rows) {
+  MK_INLINE bool multiply_batch(const Matrix& matrix, int first_tile, int tiles, const Inputs& inputs) {
     const u32* firsts = matrix.first_outliers() + first_tile;
     const u32 begin = load_constant(firsts), end = load_constant(firsts + tiles);
     Outlier outlier = load(matrix, begin + lane_, end);
-    bool wanted = false;
-    watchdog_.wait([&] { return (wanted = barrier_passed(&shared().outliers_wanted, parity_)) || shared().finished; });
-    if (any_lane(!wanted)) return false;
+    if (any_lane(!await_consumers([&] { return barrier_passed(&shared().outliers_wanted, parity_); }))) return false;
 
     Quad* sums = shared().outlier_sums[parity_];
     for (int i = lane_; i < kBatchOutputs / 4; i += kLanes) sums[i] = Quad{};
@@ -48,7 +52,7 @@ class OutlierWarp {
     for (u32 at = begin + lane_; at - lane_ < end; at += kLanes) {
       const Outlier next = load(matrix, at + kLanes, end);
       float* sum = sums[0].at + (at < end ? outlier.output - first_tile * kTileOutputs : 0);
-      add(outlier, box, at < end ? rows : 0, sum, batch_tiles(rows) * kTileOutputs);
+      add(outlier, inputs, at < end ? inputs.rows : 0, sum);
       outlier = next;
     }
     sync_warp();
@@ -71,7 +75,8 @@ class OutlierWarp {
   }
 
   // One outlier a lane. Those of one output take turns, in the order of their columns.
-  MK_INLINE void add(Outlier outlier, const u32* box, int rows, float* sum, int row_outputs) {
+  MK_INLINE void add(Outlier outlier, const Inputs& inputs, int rows, float* sum) {
+    const int row_outputs = batch_tiles(inputs.rows) * kTileOutputs;
     const u32 last_rank = warp_max(outlier.rank);
     u32 pairs[kMaxRows];
     MK_UNROLL
@@ -81,8 +86,7 @@ class OutlierWarp {
       MK_UNROLL
       for (int row = 0; row < kMaxRows; ++row) {
         any = greater(any, pairs[row]);
-        if (pairs[row] == kEmpty)
-          pairs[row] = peek(box + row * Mailboxes(model_shape()).row_words() + outlier.column / 2);
+        if (pairs[row] == kEmpty) pairs[row] = peek(inputs.box + row * inputs.row_words + outlier.column / 2);
       }
       return any != kEmpty;
     });
@@ -105,18 +109,19 @@ class OutlierWarp {
 };
 
 MK_INLINE void multiply_outliers(const Launch& launch, int lane) {
-  const Request& request = launch.request;
   OutlierWarp warp(launch, lane);
-  for (int pass = 0; pass < request.passes() && owns_tiles(); ++pass) {
-    const Mailboxes boxes(model_shape(), launch.workspace.mailboxes, pass);
-    const int rows = request.rows(pass);
-    for (int place = 0; place < places_in_pass(pass >= request.first_head_pass()); ++place) {
-      const Stage stage = stage_at(place);
-      const Span span = shared().spans[stage];
-      const u32* box = boxes.input(0, place / kLayerStages, stage);
-      for (int done = 0; done < span.count; done += batch_tiles(rows)) {
-        const int tiles = lesser(batch_tiles(rows), span.count - done);
-        if (!warp.multiply_batch(shared().matrices[place], span.first + done, tiles, box, rows)) return;
+  for (u32 number = 0;; ++number) {
+    Notice pass(number);
+    if (any_lane(!await_consumers([&] { return (pass = Notice(number)).posted(); }))) return;
+    const Role role = pass.role();
+    const Mailboxes boxes(model_shape(role), launch.instances[role].mailboxes, pass.set());
+    for (int place = 0; place < head_place(role) + pass.with_head(); ++place) {
+      const Stage stage = stage_at(role, place);
+      const Span span = shared().spans[role][stage];
+      const OutlierWarp::Inputs inputs{boxes.input(0, place / kLayerStages, stage), boxes.row_words(), pass.rows()};
+      for (int done = 0; done < span.count; done += batch_tiles(inputs.rows)) {
+        const int tiles = lesser(batch_tiles(inputs.rows), span.count - done);
+        if (!warp.multiply_batch(matrix_at(role, place), span.first + done, tiles, inputs)) return;
       }
     }
   }

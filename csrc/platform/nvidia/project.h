@@ -28,11 +28,11 @@ MK_INLINE void multiply_step(Quad& sum, Words a, u32 b0, u32 b1) {
 }
 
 // A warp's columns of a stage's input, in registers. Above 4,096 columns they are fetched a chunk at a time.
-template <Stage kStage>
+template <Role kRole, Stage kStage>
 class Operands {
  public:
-  static constexpr int kColumns = model_shape().columns(kStage);
-  static constexpr int kUnits = model_shape().units(kStage);
+  static constexpr int kColumns = model_shape(kRole).columns(kStage);
+  static constexpr int kUnits = model_shape(kRole).units(kStage);
   static constexpr int kChunks = ceil_div(kColumns, 4096);
 
   // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros.
@@ -45,7 +45,7 @@ class Operands {
     const int first_column = (chunk * kChunkUnits + worker_.warp()) * kUnitColumns + worker_.lane() % 4 * 8;
     const int first_square = (worker_.warp() * 4 + worker_.lane() % 4) * 4;
     const u32* columns = opaque(box_ + u32(first_column) / 2);
-    const u32* squares = opaque(box_ + Mailboxes::squares_at(model_shape()) + first_square);
+    const u32* squares = opaque(box_ + Mailboxes::squares_at(model_shape(kRole)) + first_square);
     const auto column = [](int i) { return i / 2 * kWarps * kUnitColumns + i % 2 * 32; };
     const auto square = [](int i) { return (i - kOperandVectors) * kWarps * 16; };
     const auto address = [&](int i) { return i < kOperandVectors ? columns + column(i) / 2 : squares + square(i); };
@@ -117,25 +117,25 @@ class Operands {
   float squares_ = 0;
 };
 
-template <Stage kStage, class Sink>
-MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& sink) {
-  constexpr int kChunks = Operands<kStage>::kChunks;
-  const Span span = worker.span(kStage);
+template <Stage kStage, Role kRole, class Sink>
+MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer, const Sink& sink) {
+  constexpr int kChunks = Operands<kRole, kStage>::kChunks;
+  const Span span = pass.span(kStage);
   if (span.count == 0) return;
-  worker.enter(worker.shape().place(layer, kStage));
-  const Matrix& matrix = shared().matrices[worker.shape().place(layer, kStage)];
+  worker.enter(pass.place(layer, kStage));
+  const Matrix& matrix = matrix_at(kRole, pass.shape().place(layer, kStage));
   const int lane_row = worker.lane() / 4, first_sum_row = worker.lane() % 4 * 2;
-  Operands<kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows);
+  Operands<kRole, kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows);
 
   // A batch's scales are loaded ahead of the wait for its input, unless that input needs the registers. A matrix so
   // wide is bound by its bytes and not by the wait.
-  constexpr bool kLoadsEarly = Operands<kStage>::kColumns <= 3072;
+  constexpr bool kLoadsEarly = Operands<kRole, kStage>::kColumns <= 3072;
   Batch batch(span, 0, pass.rows, worker.thread());
   Finish finish;
   decltype(sink.prepare(0)) prepared{};
   const auto load_finish = [&] {
     finish = {}, prepared = {};
-    if (batch.live) finish.load(worker.shape(), matrix, batch.output), prepared = sink.prepare(batch.output);
+    if (batch.live) finish.load(pass.shape(), matrix, batch.output), prepared = sink.prepare(batch.output);
   };
   const auto open_batch = [&] {
     worker.outliers.request(worker.thread());
@@ -155,7 +155,7 @@ MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& 
       MK_KEEP_LOOP
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (kChunks > 1 && done + tile + chunk > 0) x.template gather<false>(chunk);
-        with_format(matrix.format, [&]<Format kFormat>() { x.template multiply<kFormat>(sums, chunk); });
+        with_format<kRole>(matrix.format, [&]<Format kFormat>() { x.template multiply<kFormat>(sums, chunk); });
       }
       const Quad sum = sums[0] + sums[1];
       if (first_sum_row < pass.rows) out[0] = sum[0], out[8] = sum[2];
@@ -173,7 +173,7 @@ MK_INLINE void project(Worker& worker, const Pass& pass, int layer, const Sink& 
       static_assert(kWarps == 8, "over_warps() names each warp");
       const Quad sum = over_warps([&](int w) { return warps.sums[w][worker.thread()]; });
       const float all_squares = over_warps([&](int w) { return warps.scalars[w][batch.row]; });
-      return finish.apply(worker.shape(), kStage, sum, kHasOutliers ? outliers[worker.thread()] : Quad{}, all_squares);
+      return finish.apply(pass.shape(), kStage, sum, kHasOutliers ? outliers[worker.thread()] : Quad{}, all_squares);
     });
     done += batch.tiles;
     if (done == span.count) return;

@@ -8,29 +8,36 @@
 
 namespace mk {
 
+constexpr int kReaders = kWarps;
+
+// The fewest queries in a task take one handover to merge.
+MK_INLINE constexpr int least_queries_shift(const Shape& shape) { return kBatchOutputs / shape.cache_width() / 2; }
+
+// As an A operand, a piece's first two words are rows 0 to 7, and its last two are rows 8 to 15. So it serves two
+// steps as it is, and each step keeps one half of its result.
+MK_INLINE Words arrange_query(Words piece) { return {{piece[0], piece[2], piece[1], piece[3]}}; }
+
+template <Role kRole>
 class Reader {
-  static constexpr int kWidth = model_shape().cache_width();
+  static constexpr int kWidth = model_shape(kRole).cache_width();
   static constexpr int kLoads = kWidth / 16;  // pieces that a lane holds of a block's keys, and of its values
-  static constexpr int kPieceBytes = 8 * model_shape().cache_element_bytes();
+  static constexpr int kPieceBytes = 8 * model_shape(kRole).cache_element_bytes();
   // Registers hold the keys and the sums. Only this many of the values are loaded before the keys have been used.
   static constexpr int kEarlyValues = kWidth <= 128 ? 4 : 0;
   static constexpr int kMergedAtOnce = kBatchOutputs / kWidth;
 
  public:
-  static constexpr int kReaders = kWarps;
   static constexpr int kScores = 4;
-  static constexpr int kLeastQueriesShift = kMergedAtOnce / 2;
-  static_assert(1 << kLeastQueriesShift == kMergedAtOnce, "the fewest queries in a task take one handover to merge");
 
   float scores[1][kScores] = {};
   float peak[1] = {-kLargestFloat};
   float mass[1] = {};
   float keep[1] = {};
 
-  MK_INLINE Reader(Worker& worker, const Extent& extent, int queries)
+  MK_INLINE Reader(Worker& worker, const Model<kRole>&, const Extent& extent, int queries)
       : worker_(worker), extent_(extent), queries_(queries), staging_{worker.outbox().staged, kWidth / 8} {
     // A history that L2 cannot keep must not push the mailboxes out of it.
-    constexpr u64 kPositionBytes = model_shape().page_bytes() / kPagePositions;
+    constexpr u64 kPositionBytes = model_shape(kRole).page_bytes() / kPagePositions;
     const bool fits = extent.end < int(tuning().l2_bytes / 2 / kPositionBytes);
     policy_ = fits ? evict_normal_policy() : evict_first_policy();
   }
@@ -44,14 +51,11 @@ class Reader {
     return greater(own, shuffle_xor(own, 2));
   }
 
-  // As an A operand, a piece's first two words are rows 0 to 7, and its last two are rows 8 to 15. So it serves two
-  // steps as it is, and each step keeps one half of its result.
-  static MK_INLINE Words arrange_query(Words piece) { return {{piece[0], piece[2], piece[1], piece[3]}}; }
   MK_INLINE const Staging& staging() const { return staging_; }
   MK_INLINE void start() { worker_.hand_over(); }
 
   MK_INLINE void prefetch(const u8* block) const {
-    constexpr int kBytes = model_shape().block_bytes();
+    constexpr int kBytes = model_shape(kRole).block_bytes();
     if (!block) return;
     if constexpr (tuning().bulk_copies) {
       if (worker_.lane() == 0) prefetch_bulk(block, kBytes, policy_);
@@ -73,7 +77,7 @@ class Reader {
     Quad sums[2][2] = {};
     MK_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const Words query = staging_.query(g())[piece<false>(i)], key = piece_to_bf16(model_shape(), keys_[i]);
+      const Words query = staging_.query(g())[piece<false>(i)], key = piece_to_bf16(model_shape(kRole), keys_[i]);
       mma(sums[i % 2][0], query, key[0], key[1]);
       mma(sums[i % 2][1], query, key[2], key[3]);
     }
@@ -92,7 +96,7 @@ class Reader {
     for (int group = 0; group < kLoads / 4; ++group) {
       Words at[4];
       MK_UNROLL
-      for (int i = 0; i < 4; ++i) at[i] = piece_to_bf16(model_shape(), values_[4 * group + i]);
+      for (int i = 0; i < 4; ++i) at[i] = piece_to_bf16(model_shape(kRole), values_[4 * group + i]);
       MK_UNROLL
       for (int pair = 0; pair < 4; ++pair) {
         const Words a = {
@@ -127,7 +131,7 @@ class Reader {
 
       const Handover& warps = worker_.hand_over();
       const int place = u32(worker_.thread()) / (kWidth / 4), quad = u32(worker_.thread()) % (kWidth / 4);
-      if (place >= lesser(kMergedAtOnce, queries_ - first) || quad >= model_shape().head_width() / 4) continue;
+      if (place >= lesser(kMergedAtOnce, queries_ - first) || quad >= model_shape(kRole).head_width() / 4) continue;
       float peaks[kWarps];
       MK_UNROLL
       for (int w = 0; w < kWarps; ++w) peaks[w] = warps.scalars[w][2 * place];
@@ -162,9 +166,9 @@ class Reader {
   MK_INLINE void load(Words (&to)[kLoads], int first, int end, int position) const {
     MK_UNROLL
     for (int i = first; i < end; ++i) {
-      const u8* from = from_ + kValues * model_shape().block_bytes() / 2 + i * kLanes * kPieceBytes;
-      to[i] =
-          extent_.cached(position + position_in_block<kValues>(i)) ? load_piece(model_shape(), from, policy_) : Words{};
+      const u8* from = from_ + kValues * model_shape(kRole).block_bytes() / 2 + i * kLanes * kPieceBytes;
+      to[i] = extent_.cached(position + position_in_block<kValues>(i)) ? load_piece(model_shape(kRole), from, policy_)
+                                                                       : Words{};
     }
   }
 

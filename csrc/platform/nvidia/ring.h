@@ -18,45 +18,47 @@ struct RingPosition {
 // Walks the worker's weights a slot at a time, in the order in which project() consumes them.
 class StreamCursor {
  public:
-  MK_INLINE explicit StreamCursor(const Request& request)
-      : passes_left_(owns_tiles() ? request.passes() : 0), passes_before_head_(request.first_head_pass()) {
-    next_matrix();
+  // Whether the next slot is known. With one model, only a head needs a notice: the layers are always the same.
+  MK_INLINE bool ready() {
+    while (tiles_left_ == 0) {
+      const bool at_head = place_ == head_place(role_);
+      if (at_head || (kMayHaveDraft && place_ == 0)) {
+        const Notice notice(pass_);
+        if (!notice.posted()) return false;
+        role_ = notice.role();
+        if (!at_head || notice.with_head()) open_matrix();
+      } else {
+        open_matrix();
+      }
+      pass_ += at_head, place_ = at_head ? 0 : place_ + 1;
+    }
+    return true;
   }
 
-  MK_INLINE bool done() const { return passes_left_ == 0; }
   MK_INLINE const u8* address() const { return address_; }
   MK_INLINE u32 bytes() const { return lesser(slot_bytes_, tile_left_); }
 
   MK_INLINE void advance() {
     const u32 taken = bytes();
     address_ += taken, tile_left_ -= taken;
-    if (tile_left_) return;
-    tile_left_ = tile_bytes_;
-    if (--tiles_left_ == 0) next_matrix();
+    if (tile_left_ == 0) tile_left_ = tile_bytes_, --tiles_left_;
   }
 
  private:
-  MK_INLINE void next_matrix() {
-    while (!done()) {
-      if (++place_ == places_in_pass(passes_before_head_ <= 0)) {
-        place_ = -1, --passes_left_, --passes_before_head_;
-        continue;
-      }
-      const Stage stage = stage_at(place_);
-      const Span span = shared().spans[stage];
-      if (span.count == 0) continue;
-      const Matrix& matrix = shared().matrices[place_];
-      slot_bytes_ = kSlotUnits * unit_bytes(matrix.format);
-      tile_left_ = tile_bytes_ = model_shape().units(stage) * unit_bytes(matrix.format);
-      tiles_left_ = span.count;
-      address_ = matrix.tiles + u64(span.first) * tile_bytes_;
-      return;
-    }
+  MK_INLINE void open_matrix() {
+    const Stage stage = stage_at(role_, place_);
+    const Span span = shared().spans[role_][stage];
+    if (span.count == 0) return;
+    const Matrix& matrix = matrix_at(role_, place_);
+    slot_bytes_ = kSlotUnits * unit_bytes(matrix.format);
+    tile_left_ = tile_bytes_ = model_shape(role_).units(stage) * unit_bytes(matrix.format);
+    tiles_left_ = span.count;
+    address_ = matrix.tiles + u64(span.first) * tile_bytes_;
   }
 
-  int passes_left_;
-  int passes_before_head_;
-  int place_ = -1;
+  u32 pass_ = 0;
+  Role role_ = kTarget;
+  int place_ = 0;  // the next to be opened
   int tiles_left_ = 0;
   u32 slot_bytes_ = 0;
   u32 tile_bytes_ = 0;
@@ -69,8 +71,7 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
   constexpr bool kBulk = tuning().bulk_copies;
   Shared& s = shared();
   const u64 policy = evict_first_policy();
-  Watchdog watchdog(launch);
-  StreamCursor next(launch.request), ahead = next;
+  StreamCursor next, ahead;
   RingPosition write, oldest;
   int in_flight = 0, prefetched = 0;
   u32 last_request = 0;
@@ -83,7 +84,7 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
     return !patient.gave_up();
   };
   const auto prefetch_if_due = [&] {
-    if (prefetched == kPrefetched || ahead.done() ||
+    if (prefetched == kPrefetched || !ahead.ready() ||
         cycles() - last_request <= ahead.bytes() / tuning().bytes_per_cycle)
       return;
     prefetch_bulk(ahead.address(), ahead.bytes(), policy);
@@ -91,14 +92,15 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
     last_request = cycles();
   };
 
-  while (!next.done()) {
+  for (;;) {
+    await_consumers([&] { return next.ready(); });
     const bool landed = in_flight < kInFlight || land_oldest();
-    watchdog.wait([&] {
+    await_consumers([&] {
       if (barrier_passed(&s.empty[write.slot], write.phase ^ 1)) return true;
       if constexpr (kBulk) prefetch_if_due();
-      return s.finished != 0;
+      return false;
     });
-    const bool leaves = !landed || s.finished || watchdog.gave_up();
+    const bool leaves = !landed || s.finished;
     if (kBulk ? leaves : any_lane(leaves)) break;
     if constexpr (kBulk) {
       copy_bulk(s.ring[write.slot], next.address(), next.bytes(), &s.full[write.slot], policy);

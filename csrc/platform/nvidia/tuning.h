@@ -9,6 +9,7 @@ struct Tuning {
   bool bulk_copies;     // sm_90 and later have them; else a whole warp copies with cp.async
   int bytes_per_cycle;  // one block's share of the memory bandwidth, which paces the prefetch into L2
   int residual_tiles;   // the most tiles of the residual stream that one worker owns
+  bool draft;           // if not, model_shape(kDraft) is the target's
 };
 
 }  // namespace mk

@@ -39,6 +39,17 @@ struct Batch {
   }
 };
 
+// A model, as one worker sees it.
+template <Role kRole>
+struct Model : ModelBase {
+  static MK_INLINE constexpr Shape shape() { return model_shape(kRole); }
+  MK_INLINE Span span(Stage stage) const { return shared().spans[kRole][stage]; }
+  MK_INLINE Quad& residual(int row, int output) const {
+    if (!kResidualIsLocal) return residual_in_memory(shape(), row, output);
+    return shared().residual[row][(output - span(kOutput).first * kTileOutputs) / 4];
+  }
+};
+
 class Worker : public WorkerBase {
  public:
   RingReader ring;
@@ -46,11 +57,15 @@ class Worker : public WorkerBase {
 
   MK_INLINE explicit Worker(const Launch& launch) : WorkerBase(launch, block_index()) {}
 
-  static MK_INLINE constexpr Shape shape() { return model_shape(); }
-  MK_INLINE Span span(Stage stage) const { return shared().spans[stage]; }
-  MK_INLINE Quad& residual(int row, int output) {
-    if (!kResidualIsLocal) return residual_in_memory(shape(), row, output);
-    return shared().residual[row][(output - span(kOutput).first * kTileOutputs) / 4];
+  template <Role kRole>
+  MK_INLINE Model<kRole> model() const {
+    return {{launch.instances[kRole], kRole}};
+  }
+  MK_INLINE Schedule& schedule() { return shared().schedule; }
+
+  // For one thread, as a pass starts.
+  MK_INLINE void announce(const auto& pass, bool with_head) {
+    Notice::post(pass.role, pass.boxes.set(), pass.rows, with_head);
   }
 
   // Reading the thread's number afresh keeps the compiler from working out every stage's addresses ahead of the step
@@ -81,9 +96,9 @@ class Worker : public WorkerBase {
     for (int i = thread_; i < count; i += kThreads) body(i);
   }
 
-  template <class Body>
-  MK_INLINE void each_team(int count, Body body) {
-    Team::each(thread_, kThreads, count, body);
+  template <Role kRole, class Body>
+  MK_INLINE void each_team(const Model<kRole>&, int count, Body body) {
+    Team<kRole>::each(thread_, kThreads, count, body);
   }
 
   // Merges a ballot over all threads, in a fixed order.

@@ -1,0 +1,83 @@
+// What launches learn about the price and the worth of a guess. It changes how fast tokens come, and never which.
+#pragma once
+
+#include "kernel/shape.h"
+
+namespace mk {
+
+// A drafter sorts its guesses into kinds, and the share of each kind that proves right is tracked.
+constexpr int kNoGuess = -1;
+constexpr int kLookupKinds = 16;               // by how well the context matches
+constexpr int kMarginKinds = 8;                // the draft model's, by its lead over its second choice
+constexpr int kModelKinds = 2 * kMarginKinds;  // those again, where lookup had the same guess
+
+// The shares to start from are about those of SmolLM2-360M on chat, code and summaries, with the 135M as its draft.
+MK_INLINE constexpr float lookup_prior(int kind) {
+  return kind + 1 == kLookupKinds ? 0.97f : 0.0038f * kind * kind + 0.02f;
+}
+MK_INLINE constexpr float model_prior(int kind) {
+  const float alone = lesser(0.35f + 0.1f * (kind % kMarginKinds), 0.97f);
+  return kind < kMarginKinds ? alone : 0.5f + alone / 2;
+}
+
+MK_INLINE constexpr void move_towards(float& share, bool right, float rate) { share += rate * (right - share); }
+
+// It is carried from launch to launch, and every worker keeps an equal copy.
+class Experience {
+ public:
+  Experience() = default;
+
+  // Costs are in passes of one row through the target. Unless `timed`, they stay as they are given.
+  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed), last_kind_(0), last_microseconds_(0) {
+    for (int i = 0; i < kMaxRows; ++i) costs_[i] = 1 + i * row_cost, costs_[kMaxRows + i] = draft_cost * costs_[i];
+    trust_model();
+  }
+
+  MK_INLINE float cost(Role role, int rows) const { return costs_[role * kMaxRows + rows - 1]; }
+
+  // A pass is compared with the one before it alone, so a machine or a context that slows down misleads nothing.
+  MK_INLINE void time(Role role, int rows, u32 microseconds) {
+    const int kind = role * kMaxRows + rows - 1;
+    if (timed_ && last_microseconds_ && kind != last_kind_) {
+      const float surprise = microseconds * costs_[last_kind_] / (last_microseconds_ * costs_[kind]);
+      const float step = 1 + kTimingRate * (greater(0.7f, lesser(surprise, 1.3f)) - 1);
+      costs_[kind] *= step, costs_[last_kind_] *= 2 - step;
+    }
+    last_kind_ = kind, last_microseconds_ = microseconds;
+    idle_passes_ = role == kDraft ? 0 : idle_passes_ + 1;
+    if (idle_passes_ == kPatience) trust_model();
+  }
+  MK_INLINE void forget_last_pass() { last_microseconds_ = 0; }
+
+  // How often the draft model is right: at all, and in one kind of guess.
+  MK_INLINE float agreement() const { return agreement_; }
+  MK_INLINE float chance(int model_kind) const { return chances_[model_kind]; }
+
+  MK_INLINE void score(int model_kind, bool right) {
+    trials_ = lesser(trials_ + 1, kLongestMemory);
+    move_towards(agreement_, right, 1.f / trials_);
+    move_towards(chances_[model_kind], right, 1.f / 32);
+  }
+
+ private:
+  static constexpr float kTimingRate = 0.1f;
+  static constexpr int kLongestMemory = 256;
+  // A draft model that was given up gets a new trial after this many passes, which the trial slows by under 1%.
+  static constexpr int kPatience = 4096;
+
+  MK_INLINE void trust_model() {
+    agreement_ = 0.75f, trials_ = 8, idle_passes_ = 0;
+    for (int kind = 0; kind < kModelKinds; ++kind) chances_[kind] = model_prior(kind);
+  }
+
+  float costs_[kRoles * kMaxRows];
+  float chances_[kModelKinds];
+  float agreement_;
+  int trials_;
+  int idle_passes_;
+  bool timed_;
+  int last_kind_;
+  u32 last_microseconds_;
+};
+
+}  // namespace mk

@@ -1,0 +1,77 @@
+// Turns a pass's logits into tokens, and ends requests.
+//
+// Each row's token is sampled as it would be with no guesses, and the next row counts only if it holds that token.
+// The noise depends on the position alone, so no drafter can change a reply.
+#pragma once
+
+#include "kernel/logprobs.h"
+
+namespace mk {
+
+MK_INLINE bool stops(const Request& request, int token) {
+  bool found = false;
+  for (int i = 0; i < request.stop_count; ++i) found |= int(load_constant(request.stop_tokens + i)) == token;
+  return found;
+}
+
+MK_INLINE u32* reply_words(const Request& request, const Seat& seat) {
+  return request.reply + (seat.length - request.length) * request.sampling.reply_words();
+}
+
+// For one thread of each worker. The request's memory is not touched again.
+MK_INLINE void dismiss(Worker& worker, int index, u32 verdict) {
+  const Request& request = worker.launch.requests[index];
+  Seat& seat = worker.schedule().seats[index];
+  seat.live = false, --worker.schedule().live;
+  if (!speaks(worker)) return;
+  post_host(request.progress + kTarget, seat.computed[kTarget]);
+  // The draft model may have gone on into guesses.
+  post_host(request.progress + kDraft, lesser(seat.computed[kDraft], seat.length - 1));
+  post_host(reply_words(request, seat), kReplyEnd | verdict);
+}
+
+// For one thread of each worker. `flag` is kOpensStep or 0.
+MK_INLINE void append(Worker& worker, int index, const Logits& logits, int token, u32 flag) {
+  const Request& request = worker.launch.requests[index];
+  Seat& seat = worker.schedule().seats[index];
+  if (speaks(worker)) post_host(reply_words(request, seat), token | flag);
+  // Every worker writes the same word, so that each can read it before the next vote.
+  post(request.text + request.tokens_at + seat.length, token);
+  count_occurrence(logits, token);
+  seat.tail[0].token = token, ++seat.length;
+  if (seat.length == request.end) dismiss(worker, index, kFine);
+}
+
+// Returns how long the pass took.
+MK_INLINE u32 verify(Worker& worker, const Run& run) {
+  const Request& request = worker.launch.requests[run.request];
+  const Seat& seat = worker.schedule().seats[run.request];
+  const int first = run.first_row + seat.length - 1 - run.start, guesses = run.first_row + run.rows - 1 - first;
+  u32 microseconds = 0;
+  for (int depth = 0;; ++depth) {
+    const Logits logits = logits_of(worker, worker.model<kTarget>(), first + depth);
+    const Choice choice = sample(worker, logits);
+    if (depth == 0) microseconds = choice.microseconds;
+    if (worker.failing()) break;
+    const int token = choice.draw.rank.token;
+    const bool stopped = stops(request, token);
+    if (!stopped && request.sampling.logprobs >= 0)
+      report_logprobs(worker, logits, token, reply_words(request, seat) + 1);
+    if (worker.failing()) break;
+
+    const bool goes_on = !stopped && depth < guesses && seat.tail[depth + 1].token == token;
+    amend(worker, [&](Schedule& schedule) {
+      Seat& seat = schedule.seats[run.request];
+      // The first guess that got no row is scored too, so a drafter that is out of favour can win it back.
+      if (depth + 1 < kMaxRows) schedule.score(seat, seat.tail[depth + 1], token);
+      seat.computed[kTarget] = seat.length;
+      if (!goes_on) seat.computed[kDraft] = lesser(seat.computed[kDraft], seat.length);
+      const u32 flag = depth == 0 ? kOpensStep : 0;
+      stopped ? dismiss(worker, run.request, kStopped | flag) : append(worker, run.request, logits, token, flag);
+    });
+    if (!goes_on) break;
+  }
+  return microseconds;
+}
+
+}  // namespace mk
