@@ -41,6 +41,7 @@ if(MONOKERNEL_MODULE)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_cpu_target(avx2 32 -mavx2 -mfma -mtune=haswell)
     add_cpu_target(avx512 64 -mavx512bw -mavx512vl -mfma -mtune=skylake-avx512)
+    add_cpu_target(avx512_bf16 64 -mavx512bw -mavx512vl -mavx512bf16 -mfma -mtune=skylake-avx512)
   endif()
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -15,6 +15,7 @@ namespace mk {
 DECLARE_TARGET(baseline)
 DECLARE_TARGET(avx2)
 DECLARE_TARGET(avx512)
+DECLARE_TARGET(avx512_bf16)
 
 namespace host {
 namespace {
@@ -29,8 +30,10 @@ std::vector<Target> usable_targets() {
   std::vector<Target> targets;
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-    targets.push_back({"avx512", avx512::run_worker, avx512::run_gang});
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
+    targets.push_back({"avx512_bf16", avx512_bf16::run_worker, avx512_bf16::run_gang});
+  if (has_avx512) targets.push_back({"avx512", avx512::run_worker, avx512::run_gang});
   if (has_avx2) targets.push_back({"avx2", avx2::run_worker, avx2::run_gang});
 #endif
   targets.push_back({"baseline", baseline::run_worker, baseline::run_gang});

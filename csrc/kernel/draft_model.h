@@ -24,10 +24,12 @@ MK_INLINE float price_of_guess(const Request& request, const Schedule& schedule,
 
 // Whether the model should make one of the seat's guesses. If so, those before that one become firm.
 MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, Seat& seat) {
-  float worth = token_worth(schedule);
+  // A right guess also opens the way for those after it.
+  const float agreement = schedule.experience.agreement(), follow_on = 1 + 1.55f * agreement * agreement;
+  float worth = follow_on * lesser(token_worth(schedule), schedule.experience.pace());
   for (int depth = 0; depth < ceil_div(seat.depth, schedule.drafting) && worth > 0; ++depth) {
     const float chance = schedule.chance(seat, seat.tail[depth + 1]);
-    const float gain = worth * (schedule.experience.agreement() - chance);
+    const float gain = worth * (agreement - chance);
     if (depth >= seat.firm && gain > price_of_guess(request, schedule, seat, depth)) {
       seat.firm = depth;
       return true;
@@ -51,7 +53,7 @@ MK_INLINE void plan_draft_pass(const Launch& launch, Schedule& schedule) {
 
 MK_INLINE void add_model_guess(Seat& seat, const Draw& draw) {
   Guess& guess = seat.tail[++seat.firm];
-  // 0, 1/4, 1/2, 1, 1.5, 2, 3 and 4 nats
+  // The buckets start at 0, 1/4, 1/2, 1, 1.5, 2, 3 and 4.
   const float margin = draw.noisy - draw.runner_up;
   const int bucket = int(lesser(lesser(4 * margin, 2 * margin + 1), lesser(margin + 3, kMarginKinds - 1.f)));
   const bool seconded = guess.kind != kNoGuess && guess.token == draw.rank.token;

@@ -16,8 +16,8 @@ MK_INLINE constexpr float lookup_prior(int kind) {
   return kind + 1 == kLookupKinds ? 0.97f : 0.0038f * kind * kind + 0.02f;
 }
 MK_INLINE constexpr float model_prior(int kind) {
-  const float alone = lesser(0.35f + 0.1f * (kind % kMarginKinds), 0.97f);
-  return kind < kMarginKinds ? alone : 0.5f + alone / 2;
+  const float alone = lesser(0.34f + 0.115f * (kind % kMarginKinds), 0.97f);
+  return kind < kMarginKinds ? alone : 0.45f + 0.55f * alone;
 }
 
 MK_INLINE constexpr void move_towards(float& share, bool right, float rate) { share += rate * (right - share); }
@@ -28,9 +28,9 @@ class Experience {
   Experience() = default;
 
   // Costs are in passes of one row through the target. Unless `timed`, they stay as they are given.
-  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed), last_kind_(0), last_microseconds_(0) {
+  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed), last_kind_(0) {
     for (int i = 0; i < kMaxRows; ++i) costs_[i] = 1 + i * row_cost, costs_[kMaxRows + i] = draft_cost * costs_[i];
-    trust_model();
+    trust_model(), start_launch();
   }
 
   MK_INLINE float cost(Role role, int rows) const { return costs_[role * kMaxRows + rows - 1]; }
@@ -41,13 +41,19 @@ class Experience {
     if (timed_ && last_microseconds_ && kind != last_kind_) {
       const float surprise = microseconds * costs_[last_kind_] / (last_microseconds_ * costs_[kind]);
       const float step = 1 + kTimingRate * (greater(0.7f, lesser(surprise, 1.3f)) - 1);
-      costs_[kind] *= step, costs_[last_kind_] *= 2 - step;
+      costs_[kind] *= step, costs_[last_kind_] /= step;
     }
     last_kind_ = kind, last_microseconds_ = microseconds;
+    spent_ += costs_[kind];
+    if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay;
     idle_passes_ = role == kDraft ? 0 : idle_passes_ + 1;
     if (idle_passes_ == kPatience) trust_model();
   }
-  MK_INLINE void forget_last_pass() { last_microseconds_ = 0; }
+  MK_INLINE void count_token() { ++tokens_; }
+  MK_INLINE void start_launch() { last_microseconds_ = 0, spent_ = 8 * costs_[0], tokens_ = 8; }
+
+  // What a token has cost of late, drafting included.
+  MK_INLINE float pace() const { return spent_ / tokens_; }
 
   // How often the draft model is right: at all, and in one kind of guess.
   MK_INLINE float agreement() const { return agreement_; }
@@ -61,18 +67,21 @@ class Experience {
 
  private:
   static constexpr float kTimingRate = 0.1f;
+  static constexpr float kPaceDecay = 0.97f;
   static constexpr int kLongestMemory = 256;
   // A draft model that was given up gets a new trial after this many passes, which the trial slows by under 1%.
   static constexpr int kPatience = 4096;
 
   MK_INLINE void trust_model() {
-    agreement_ = 0.75f, trials_ = 8, idle_passes_ = 0;
+    agreement_ = 0.75f, trials_ = 6, idle_passes_ = 0;
     for (int kind = 0; kind < kModelKinds; ++kind) chances_[kind] = model_prior(kind);
   }
 
   float costs_[kRoles * kMaxRows];
   float chances_[kModelKinds];
   float agreement_;
+  float spent_;
+  float tokens_;
   int trials_;
   int idle_passes_;
   bool timed_;

@@ -21,7 +21,7 @@ MK_INLINE void take_seats(Worker& worker) {
   amend(worker, [&](Schedule& schedule) {
     schedule.live = launch.request_count;
     schedule.experience = *launch.workspace.experience;
-    schedule.experience.forget_last_pass();
+    schedule.experience.start_launch();
     for (int role = 0; role < kRoles; ++role) schedule.passes[role] = schedule.rows_to_empty[role] = 0;
   });
 }

@@ -38,6 +38,7 @@ MK_INLINE void append(Worker& worker, int index, const Logits& logits, int token
   // Every worker writes the same word, so that each can read it before the next vote.
   post(request.text + request.tokens_at + seat.length, token);
   count_occurrence(logits, token);
+  worker.schedule().experience.count_token();
   seat.tail[0].token = token, ++seat.length;
   if (seat.length == request.end) dismiss(worker, index, kFine);
 }

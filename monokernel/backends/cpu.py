@@ -44,7 +44,7 @@ class CpuBackend(Backend):
     streams_ahead = False
     wakes_host = True
     timeout = 30.0  # a worker can be kept off its core, or wait for swap
-    row_cost = 0.1
+    row_cost = 0.15
     longest_by_rows = 128
     longest_chunk = 2048
 

@@ -16,5 +16,8 @@ endfunction()
 
 add_stage_tests(cpu CASES ${cases} OPTIONS -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_stage_tests(cpu_races CASES rows sampler stall OPTIONS -fsanitize=thread)
+# The AVX512-BF16 kernel's widths and order of sums, on any processor.
+add_stage_tests(cpu_pairs CASES qkv attention down head weights rows
+  OPTIONS -DMK_VECTOR_BYTES=64 -DMK_PAIRS_IN_SOFTWARE=true)
 add_stage_tests(nvidia CASES ${cases} SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=90)
 add_stage_tests(ampere CASES down head weights stop stall SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=80)

@@ -66,7 +66,9 @@ inline void run_workers(const mk::Launch& launch, const std::function<void(mk::W
 #else
 
 #define MK_TARGET baseline
+#ifndef MK_VECTOR_BYTES
 #define MK_VECTOR_BYTES 16
+#endif
 #include <functional>
 
 #include "host/threads.h"

@@ -49,9 +49,10 @@ class Crew {
   static MK_INLINE void decode(const u8* unit, float (&values)[kUnitColumns][kTileOutputs]) {
     for (int column = 0; column < kUnitColumns; column += 4) {
       for (int vector = 0; vector < kLineVectors; ++vector) {
-        Floats columns[4];
-        unpack_columns<kFormat>(unit, column / kHalfColumns, column % kHalfColumns / 4, vector, columns);
-        for (int i = 0; i < 4; ++i) store_floats(&values[column + i][vector * kVectorLanes], columns[i]);
+        Bits pairs[2];
+        unpack_pairs<kFormat>(unit, column / kHalfColumns, column % kHalfColumns / 4, vector, pairs);
+        for (int i = 0; i < 4; ++i)
+          store_floats(&values[column + i][vector * kVectorLanes], widen<kFormat>(pairs[i / 2], i % 2));
       }
     }
   }

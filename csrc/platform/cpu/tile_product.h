@@ -21,10 +21,9 @@ MK_INLINE Bits interleave(Bytes low, Bytes high, std::integer_sequence<int, kInd
 constexpr int kHalfColumns = kUnitColumns / 2;
 constexpr int kPrefetchBytes = 3072;
 
-// Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs.
+// Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs, as two pairs of 16-bit values.
 template <Format kFormat>
-MK_INLINE void unpack_columns(const u8* unit, int half, int step, int vector, Floats (&columns)[4]) {
-  Bits pairs[2];
+MK_INLINE void unpack_pairs(const u8* unit, int half, int step, int vector, Bits (&pairs)[2]) {
   if constexpr (kFormat == Format::kPacked) {
     const u8* at = unit + step * kLineBytes + vector * kVectorBytes;
     const Bytes low = load_as<Bytes>(at + half * kUnitWeights / 2);
@@ -36,24 +35,57 @@ MK_INLINE void unpack_columns(const u8* unit, int half, int step, int vector, Fl
     const u8* at = unit + half * kUnitWeights + 2 * step * kLineBytes + vector * kVectorBytes;
     pairs[0] = load_as<Bits>(at), pairs[1] = load_as<Bits>(at + kLineBytes);
   }
+}
+
+template <Format kFormat>
+MK_INLINE Floats widen(Bits pair, int side) {
+  const Bits top = side ? pair & 0xffff0000u : pair << 16;
+  return kFormat == Format::kFloat16 ? widen_float16<Floats>(top) : Floats(top);
+}
+
+// A product's input: [unit][row][column of the unit], in float32 and, where an instruction multiplies them, in pairs.
+struct Inputs {
+  float* floats;
+  u32* pairs;
+
+  static MK_INLINE int index(int rows, int row, int column) {
+    return (column / kUnitColumns * rows + row) * kUnitColumns + column % kUnitColumns;
+  }
+};
+
+// sums[vector][row] += two columns times the rows' inputs at index `at` of row 0.
+template <Format kFormat, int kVectors, int kRows>
+MK_INLINE void multiply_pair(const Bits (&pairs)[kVectors][2], int pair, Inputs x, int at,
+                             Floats (&sums)[kVectors][kRows]) {
+  constexpr bool kAtOnce = kMultipliesPairs && kFormat != Format::kFloat16;
   MK_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const Bits top = i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16;
-    columns[i] = kFormat == Format::kFloat16 ? widen_float16<Floats>(top) : Floats(top);
+  for (int side = 0; side < (kAtOnce ? 1 : 2); ++side) {
+    MK_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      MK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int index = at + row * kUnitColumns;
+        if constexpr (kAtOnce)
+          sums[v][row] = pair_madd(pairs[v][pair], x.pairs[index / 2], sums[v][row]);
+        else
+          sums[v][row] = vector_madd(widen<kFormat>(pairs[v][pair], side), x.floats[index + side], sums[v][row]);
+      }
+    }
   }
 }
 
-// `x` is [unit][row][column of the unit]. Writes sums[row][output].
+// Writes sums[row][output].
 template <Format kFormat, int kRows>
-__attribute__((noinline)) void multiply_tile(const u8* tile, int units, const float* x, float* sums) {
-  // Enough independent sums in flight to hide the latency of an add, and few enough to stay in registers.
-  constexpr int kHalves = kRows <= 4 ? 2 : 1;
-  constexpr int kVectors = kRows <= 2 ? lesser(kLineVectors, 2) : 1;
+__attribute__((noinline)) void multiply_tile(const u8* tile, int units, Inputs x, float* sums) {
+  // Enough independent sums in flight to hide the latency of an add, and few enough to stay in registers. Two vectors
+  // share the load of an input.
+  constexpr int kVectors = kRows <= 5 ? lesser(kLineVectors, 2) : 1;
+  constexpr int kHalves = kRows * kVectors <= 4 || kVectorBytes == 64 ? 2 : 1;
   constexpr int kSteps = kHalfColumns / 4, kSweeps = 2 / kHalves * kLineVectors / kVectors;
   constexpr int kStepLines = unit_bytes(kFormat) / kLineBytes / kSteps;
 
   Floats running[kSweeps][kHalves][kVectors][kRows] = {};
-  for (int unit = 0; unit < units; ++unit, tile += unit_bytes(kFormat), x += kRows * kUnitColumns) {
+  for (int unit = 0; unit < units; ++unit, tile += unit_bytes(kFormat)) {
     MK_UNROLL
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
       const int first_half = sweep % (2 / kHalves), first_vector = sweep / (2 / kHalves) * kVectors;
@@ -64,23 +96,18 @@ __attribute__((noinline)) void multiply_tile(const u8* tile, int units, const fl
           __builtin_prefetch(tile + kPrefetchBytes + (step * kStepLines + line) * kLineBytes);
         MK_UNROLL
         for (int h = 0; h < kHalves; ++h) {
+          Bits pairs[kVectors][2];
           MK_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            Floats columns[4];
-            unpack_columns<kFormat>(tile, first_half + h, step, first_vector + v, columns);
-            const float* inputs = x + (first_half + h) * kHalfColumns + 4 * step;
-            MK_UNROLL
-            for (int i = 0; i < 4; ++i) {
-              MK_UNROLL
-              for (int row = 0; row < kRows; ++row) {
-                Floats& sum = running[sweep][h][v][row];
-                sum = vector_madd(columns[i], inputs[row * kUnitColumns + i], sum);
-              }
-            }
-          }
+          for (int v = 0; v < kVectors; ++v)
+            unpack_pairs<kFormat>(tile, first_half + h, step, first_vector + v, pairs[v]);
+          const Inputs from{x.floats + 4 * step, x.pairs + 2 * step};
+          MK_UNROLL
+          for (int pair = 0; pair < 2; ++pair)
+            multiply_pair<kFormat>(pairs, pair, from, (first_half + h) * kHalfColumns + 2 * pair, running[sweep][h]);
         }
       }
     }
+    x.floats += kRows * kUnitColumns, x.pairs += kRows * kUnitColumns / 2;
   }
   MK_UNROLL
   for (int vector = 0; vector < kLineVectors; ++vector) {
@@ -94,7 +121,7 @@ __attribute__((noinline)) void multiply_tile(const u8* tile, int units, const fl
   }
 }
 
-using TileProduct = void (*)(const u8*, int, const float*, float*);
+using TileProduct = void (*)(const u8*, int, Inputs, float*);
 
 template <Format kFormat, int... kIndex>
 MK_INLINE TileProduct tile_product(int rows, std::integer_sequence<int, kIndex...>) {

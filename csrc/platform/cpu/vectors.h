@@ -10,6 +10,10 @@
 #include <arm_neon.h>
 #endif
 
+#ifndef MK_PAIRS_IN_SOFTWARE
+#define MK_PAIRS_IN_SOFTWARE false
+#endif
+
 #include "kernel/format.h"
 #include "platform/cpu/verbs.h"
 
@@ -35,6 +39,20 @@ MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {
   return a * b + c;
 #endif
 }
+
+// Adds both products of each pair of bf16 values in one instruction, which takes subnormal numbers as zero.
+#if defined(__AVX512BF16__)
+constexpr bool kMultipliesPairs = true;
+MK_INLINE Floats pair_madd(Bits a, u32 b, Floats c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(_mm512_set1_epi32(b)));
+}
+#else
+// The stage tests run this statement of the instruction, on any processor.
+constexpr bool kMultipliesPairs = MK_PAIRS_IN_SOFTWARE;
+MK_INLINE Floats pair_madd(Bits a, u32 b, Floats c) {
+  return vector_madd(Floats(a << 16), low_bf16(b), vector_madd(Floats(a & 0xffff0000u), high_bf16(b), c));
+}
+#endif
 
 MK_INLINE void store_floats(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
 

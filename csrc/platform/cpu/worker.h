@@ -23,14 +23,15 @@ struct Model : ModelBase {
 
 class Worker : public WorkerBase {
  public:
-  MK_INLINE Worker(const Launch& launch, int index, float* scratch) : WorkerBase(launch, index), scratch_(scratch) {}
+  MK_INLINE Worker(const Launch& launch, int index, float* scratch)
+      : WorkerBase(launch, index), inputs_{scratch, reinterpret_cast<u32*>(scratch + cpu::input_count(launch))} {}
 
   template <Role kRole>
   MK_INLINE Model model() const {
     return {{launch.instances[kRole], kRole}, index};
   }
   MK_INLINE Schedule& schedule() { return schedule_; }
-  MK_INLINE float* inputs() { return scratch_; }
+  MK_INLINE Inputs inputs() { return inputs_; }
 
   MK_INLINE void announce(const Pass<Model>&, bool) {}
   MK_INLINE void enter(int place) { watchdog.enter(place); }
@@ -69,13 +70,9 @@ class Worker : public WorkerBase {
   }
 
  private:
-  float* scratch_;
+  Inputs inputs_;
   Schedule schedule_;
 };
-
-MK_INLINE int input_index(int rows, int row, int column) {
-  return (column / kUnitColumns * rows + row) * kUnitColumns + column % kUnitColumns;
-}
 
 MK_INLINE u32 receive_word(Worker& worker, const u32* from) {
   u32 word = peek(from);
@@ -83,17 +80,20 @@ MK_INLINE u32 receive_word(Worker& worker, const u32* from) {
   return word;
 }
 
-// Widens one row of a stage's input into worker.inputs(). Returns its sum of squares, if it is the residual stream.
+// Copies one row of a stage's input into worker.inputs(). Returns its sum of squares, if it is the residual stream.
 inline float gather(Worker& worker, const Pass<Model>& pass, int layer, Stage stage, int row) {
   const Shape& shape = pass.shape();
   const u32* box = pass.boxes.input(row, layer, stage);
   const int columns = shape.columns(stage);
   for (int first = 0; first < columns; first += kUnitColumns) {
-    float* x = worker.inputs() + input_index(pass.rows, row, first);
-    for (int i = 0; i < kUnitColumns; i += 2) {
-      const u32 pair = first + i < columns ? receive_word(worker, box + (first + i) / 2) : 0;
-      x[i] = low_bf16(pair), x[i + 1] = high_bf16(pair);
-    }
+    const int at = Inputs::index(pass.rows, row, first), count = lesser(kUnitColumns, columns - first) / 2;
+    u32* __restrict pairs = worker.inputs().pairs + at / 2;
+    float* __restrict floats = worker.inputs().floats + at;
+    for (int i = 0; i < count; ++i) pairs[i] = receive_word(worker, box + first / 2 + i);
+    for (int i = count; i < kUnitColumns / 2; ++i) pairs[i] = 0;
+    MK_SIMD
+    for (int i = 0; i < kUnitColumns / 2; ++i)
+      floats[2 * i] = low_bf16(pairs[i]), floats[2 * i + 1] = high_bf16(pairs[i]);
   }
   float squares = 0;
   if (reads_stream(stage))
@@ -108,7 +108,7 @@ MK_INLINE void multiply_outliers(const Matrix& matrix, int tile, int rows, const
     const Outlier outlier = matrix.outliers()[i];
     for (int row = 0; row < rows; ++row) {
       float& sum = sums[row * kTileOutputs + outlier.output % kTileOutputs];
-      sum = madd(low_bf16(outlier.value), x[input_index(rows, row, outlier.column)], sum);
+      sum = madd(low_bf16(outlier.value), x[Inputs::index(rows, row, outlier.column)], sum);
     }
   }
 }
@@ -133,7 +133,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model>& pass, int layer, const
     __builtin_prefetch(matrix.outliers() + matrix.first_outliers()[tile]);
     float sums[kMaxRows * kTileOutputs], extra[kMaxRows * kTileOutputs];
     multiply(matrix.tiles + tile * tile_bytes, units, worker.inputs(), sums);
-    multiply_outliers(matrix, tile, pass.rows, worker.inputs(), extra);
+    multiply_outliers(matrix, tile, pass.rows, worker.inputs().floats, extra);
     worker.produce({tile, 1}, pass.rows, sink, [&](int row, int output) {
       Finish finish;
       finish.load(shape, matrix, output);
