@@ -35,15 +35,21 @@ class Flight:
         self._yield_word = self._yield.numpy()
         self._alarm = torch.full((2,), -1, dtype=torch.int32, device=backend.device)
         self._run: Run | None = None
-        self._memory: object = None
+        self.requests: list[_core.Request] = []
+        self.memory: list[object] = []
 
     def addresses(self) -> tuple[int, int, int]:
         """Of Launch::yield, Workspace::abort and Workspace::stalled."""
         return self._yield.data_ptr(), self._alarm.data_ptr(), self._alarm[1:].data_ptr()
 
-    def start(self, kernel: Kernel, launch: _core.Launch, memory: object) -> None:
-        self._memory = memory
-        self._run = kernel.launch(launch)
+    def start(self, kernel: Kernel, launch: _core.Launch) -> None:
+        try:
+            self._run = kernel.launch(launch)
+        except BaseException:
+            # Ctrl-C can come between the launch and the line that keeps it.
+            self.ask_to_yield()
+            self.backend.synchronize()
+            raise
 
     @property
     def started(self) -> bool:
@@ -61,7 +67,7 @@ class Flight:
         self.ask_to_yield()
         if self._run is not None:
             self._run.join()
-            self._memory = None
+            self.memory = []
 
     def error(self, verdict: int, layers: list[int]) -> KernelError:
         """`layers` has each model's count."""
@@ -79,7 +85,7 @@ class Reply:
         self.flight, self.start, self.end, self._token_words = flight, start, end, token_words
         self.memory = flight.backend.host_words(PROGRESS_WORDS + (end - start) * token_words + 1).fill_(-1)
         self._progress, self._words = np.split(self.memory.numpy().view(np.uint32), [PROGRESS_WORDS])
-        self._read = 0
+        self._read, self._ending = 0, EMPTY
         self._unparsed: list[int] = []
         self.exhausted = False  # whether read() has reached the end
 
@@ -137,8 +143,11 @@ class Reply:
         return int((self._words[:: self._token_words] >= REPLY_END).argmax())
 
     def _last_word(self) -> int:
-        word = int(self._words[self._count() * self._token_words])
-        return word if word >= REPLY_END else EMPTY  # a token has just taken its place
+        if self._ending == EMPTY:
+            word = int(self._words[self._count() * self._token_words])
+            if REPLY_END <= word < EMPTY:
+                self._ending = word
+        return self._ending
 
 
 def _name_place(place: int, layers: list[int]) -> str:

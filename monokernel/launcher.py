@@ -48,13 +48,14 @@ class Launcher:
     def instances_for(self, job: Job) -> list[Instance]:
         return self._instances if job.speculates else self._instances[:1]
 
-    def launch(self, flight: Flight, ends: dict[Job, int]) -> None:
-        """Runs each job until it has that many tokens. No other launch may be running."""
-        memory: list[object] = [self._instances, self._ballots, self._logits, self._experience]
-        requests = [self._request(flight, job, end, memory) for job, end in ends.items()]
+    def launch(self, flight: Flight) -> None:
+        """No other launch may be running."""
+        flight.memory += [self._instances, self._ballots, self._logits, self._experience]
         yield_word, abort, stalled = flight.addresses()
         launch = _core.Launch(
-            instances=[instance.record(max(ends.values())) for instance in self._instances],
+            instances=[
+                instance.record(max(request.end for request in flight.requests)) for instance in self._instances
+            ],
             workspace=_core.Workspace(
                 ballots=self._ballots.fill_(-1).data_ptr(),
                 abort=abort,
@@ -63,16 +64,17 @@ class Launcher:
                 scores=self._logits[-1].data_ptr(),
                 experience=self._experience.data_ptr(),
             ),
-            requests=requests,
-            request_count=len(requests),
+            requests=flight.requests,
+            request_count=len(flight.requests),
             max_rows=self.max_rows,
             workers=self._backend.workers,
             timeout_us=int(self._backend.timeout * 1e6),
             yield_word=yield_word,
         )
-        flight.start(self._kernel, launch, memory)
+        flight.start(self._kernel, launch)
 
-    def _request(self, flight: Flight, job: Job, end: int, memory: list[object]) -> _core.Request:
+    def board(self, flight: Flight, job: Job, end: int) -> None:
+        """The job will run until it has `end` tokens."""
         job.tensors = job.tensors or self._tensors(job)
         addresses = {name: tensor.data_ptr() for name, tensor in job.tensors.items()}
         leases = {instance: job.leases[instance.role] for instance in self.instances_for(job)}
@@ -81,8 +83,8 @@ class Launcher:
         sampling = self._sampling(job, addresses)
         job.reply = Reply(flight, len(job.tokens), end, sampling.reply_words)
         job.unread.append(job.reply)
-        memory += [views, job.tensors, job.reply.memory]
-        return _core.Request(
+        flight.memory += [views, job.tensors, job.reply.memory]
+        request = _core.Request(
             sequences=[view.record for view in views],
             sampling=sampling,
             text=addresses["text"],
@@ -96,6 +98,7 @@ class Launcher:
             logits_from=job.logits_from or 0,
             **job.reply.request_fields(),
         )
+        flight.requests.append(request)
 
     def _tensors(self, job: Job) -> dict[str, torch.Tensor]:
         """Made for the job's first launch. The kernel keeps them up to date."""

@@ -4,6 +4,7 @@ There is no thread of its own. A request's reader that has nothing left to read 
 is running at a step's edge, does one chunk of its own prefill if it needs any, and launches again for everyone.
 """
 
+import math
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -40,7 +41,7 @@ class Scheduler:
         self._keeps_prefixes = keeps_prefixes
         self._jobs: list[Job] = []  # in the order of arrival. Only a turn removes any
         self._flight: Flight | None = None
-        self._next_chunk_at = 0.0
+        self._next_chunk_at = self._busy_at = 0.0
         self._lock = threading.RLock()
         self._in_turn = self._closed = False
 
@@ -70,9 +71,9 @@ class Scheduler:
                 with torch.autocast(self._backend.device.type, enabled=False), torch.inference_mode(False):
                     yield
             except torch.OutOfMemoryError as error:
-                raise NotEnoughMemoryError(f"memory that was free at load is now in use: {one_line(error)}") from error
+                raise _out_of_memory(error) from error
             finally:
-                self._in_turn = False
+                self._in_turn, self._busy_at = False, time.monotonic()
 
     def close(self) -> list[threading.Thread]:
         """No kernel may outlive its memory, or the interpreter. Returns the threads that had requests."""
@@ -86,7 +87,8 @@ class Scheduler:
             with suppress(AttributeError):
                 del self._launcher
             for job in jobs:
-                job.tensors = {}
+                if job.logits_from is None:
+                    job.tensors = {}
                 for lease in job.leases.values():
                     lease.clear()
                 job.bell.put(None)
@@ -105,7 +107,7 @@ class Scheduler:
                     if job.error:
                         raise job.error
                 with suppress(Empty):
-                    job.bell.get(timeout=min(nap, LONGEST_NAP))
+                    job.bell.get(timeout=min(nap, LONGEST_NAP * (1 + len(self._jobs) // 32)))
         finally:
             job.waiting = False
 
@@ -128,19 +130,24 @@ class Scheduler:
 
     def _advance(self, job: Job) -> float:
         """Takes a turn if that would help the job. Returns how long to wait before trying again."""
+        if self._flight and not self._flight.finished():
+            self._busy_at = time.monotonic()
+        idle = time.monotonic() - self._busy_at > LONGEST_NAP
         # A failure must be taken in at once, by whoever sees it first.
         if not (job.reply and job.reply.flight is self._flight and _failed(job.reply)):
-            if job not in self._seated(job):
-                return LONGEST_NAP
+            if job not in self._seated(job, idle):
+                return math.inf
             if (nap := self._leave_running(job)) > 0:
                 return nap
         with self.turn():
-            seated = self._seated(job)
+            seated = self._seated(job, idle)
             for other in self._jobs[:]:
                 for lease in other.leases.values():
                     lease.seated = other in seated
             for other in seated:
-                self._attach(other)
+                with _blaming(other):
+                    self._attach(other)
+            seated = [other for other in seated if not other.error]
             if job in seated and (instance := self._prefiller(job)) and self._may_prefill(seated):
                 start = time.monotonic()
                 instance.prefill(job.tokens, job.leases[instance.role], job.prefill_end, self._check_open)
@@ -148,15 +155,18 @@ class Scheduler:
             self._launch([other for other in seated if not self._prefiller(other)])
         return 0.0
 
-    def _seated(self, asker: Job) -> list[Job]:
-        """The first few jobs whose entries fit together. A stream that this thread holds is not being read."""
+    def _seated(self, asker: Job, idle: bool) -> list[Job]:
+        """The first few jobs whose entries fit together.
+
+        Streams that are not being read go last: those of this thread, and those that have left the device `idle`.
+        """
         held: list[Job] = []
         seated: list[Job] = []
         pages = self._instances[0].cache.capacity - 1  # one is spare, for the copy of a part-filled page
 
         def in_order() -> Iterator[Job]:
             for job in filter(_wants_seat, self._jobs[:]):
-                if job.reader is asker.reader and job is not asker:
+                if job is not asker and (job.reader is asker.reader or (idle and not job.waiting)):
                     held.append(job)
                 else:
                     yield job
@@ -189,10 +199,10 @@ class Scheduler:
         """Gives a job that has no entries whatever the prefix cache has."""
         for instance in self._launcher.instances_for(job):
             if not (lease := job.leases[instance.role]).pages:
-                instance.cache.reuse(job.tokens[: job.prefill_end], lease)
-                if instance.role == Role.TARGET and job.reply is None:
-                    job.cached = lease.computed
-        job.attached = True
+                # A job that lost its pages must not start from more of the cache than it did before.
+                instance.cache.reuse(job.tokens[: job.cached if job.attached else job.prefill_end], lease)
+        if not job.attached:
+            job.attached, job.cached = True, job.leases[Role.TARGET].computed
 
     def _launch(self, jobs: list[Job]) -> None:
         if not jobs:
@@ -204,7 +214,11 @@ class Scheduler:
         if suspects := [job for job in jobs if job.suspect]:
             jobs, count = suspects[:1], 1
         self._flight = Flight(self._backend)
-        self._launcher.launch(self._flight, {job: min(len(job.tokens) + count, job.end) for job in jobs})
+        for job in jobs:
+            with _blaming(job):
+                self._launcher.board(self._flight, job, min(len(job.tokens) + count, job.end))
+        if self._flight.requests:
+            self._launcher.launch(self._flight)
         for job in jobs:
             if job.gone or self._closed:  # since the turn began
                 self._flight.ask_to_yield()
@@ -248,6 +262,20 @@ class Scheduler:
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the model is closed")
+
+
+@contextmanager
+def _blaming(job: Job) -> Iterator[None]:
+    """One job's lack of memory must not end the request of whoever has the turn."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, NotEnoughMemoryError) as error:
+        job.error = _out_of_memory(error) if isinstance(error, torch.OutOfMemoryError) else error
+        job.bell.put(None)
+
+
+def _out_of_memory(error: Exception) -> NotEnoughMemoryError:
+    return NotEnoughMemoryError(f"memory that was free at load is now in use: {one_line(error)}")
 
 
 def _failed(reply: Reply) -> bool:

@@ -12,7 +12,7 @@ from checkpoints import edit_tensors, random_ids, write_model
 from test_prefill import limit_prefill
 from test_speculation import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
 
-from monokernel import KernelError, QueueFullError
+from monokernel import KernelError, NotEnoughMemoryError, QueueFullError
 from monokernel.instance import Instance
 from monokernel.streaming import collect
 
@@ -29,12 +29,12 @@ def mixed_requests(count, lengths, most_tokens, seed=0):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Records each launch's jobs."""
+    """Records each launch's requests."""
 
     def record(model):
         launcher, seen = model.engine.launcher, []
         launch = launcher.launch
-        monkeypatch.setattr(launcher, "launch", lambda flight, jobs: seen.append([*jobs]) or launch(flight, jobs))
+        monkeypatch.setattr(launcher, "launch", lambda flight: seen.append(flight.requests) or launch(flight))
         return seen
 
     return record
@@ -121,6 +121,33 @@ def test_one_thread_may_hold_more_streams_than_there_are_seats(fast_backend, loa
     firsts = [next(stream) for stream in streams]
     replies = [collect([first, *stream]).token_ids for first, stream in zip(firsts, streams, strict=True)]
     assert replies == [model.generate(**request).token_ids for request in requests]
+
+
+def test_streams_that_nobody_reads_do_not_keep_another_thread_out(fast_backend, load_on, case_folder):
+    model = load_on(fast_backend, case_folder("llama"))
+    streams = [model.stream([index]) for index in range(10)]
+    for stream in streams:
+        next(stream)
+    streams[0].close()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            assert len(pool.submit(model.generate, [1], max_tokens=3).result(30).token_ids) == 3
+        finally:
+            model.close()
+
+
+def test_one_requests_lack_of_memory_fails_no_other(fast_backend, load_on, case_folder, monkeypatch):
+    model = load_on(fast_backend, case_folder("llama"))
+    tensors = model.engine.launcher._tensors
+
+    def refuse_one(job):
+        if job.tokens == [2]:
+            raise torch.OutOfMemoryError
+        return tensors(job)
+
+    monkeypatch.setattr(model.engine.launcher, "_tensors", refuse_one)
+    futures = all_at_once(model, [{"prompt": [index], "max_tokens": 5} for index in range(4)])
+    assert [type(future.exception()) for future in futures] == [type(None)] * 2 + [NotEnoughMemoryError, type(None)]
 
 
 def test_the_queue_is_bounded(fast_backend, load_on, case_folder):

@@ -57,12 +57,13 @@ def test_rows_change_no_bit_over_many_pages(fast_backend, load_on, case_folder):
 
 def test_a_long_prompt_is_one_launch_and_few_passes(fast_backend, load_on, case_folder, monkeypatch):
     model, launched = load_on(fast_backend, case_folder("llama")), []
-    launch = model.engine.launcher.launch
-    monkeypatch.setattr(
-        model.engine.launcher,
-        "launch",
-        lambda flight, jobs: launched.extend(job.leases[Role.TARGET].computed for job in jobs) or launch(flight, jobs),
-    )
+    board = model.engine.launcher.board
+
+    def note_start(flight, job, end):
+        launched.append(job.leases[Role.TARGET].computed)
+        board(flight, job, end)
+
+    monkeypatch.setattr(model.engine.launcher, "board", note_start)
     model.generate(random_ids(1000), max_tokens=5)
     assert launched == [999]
 

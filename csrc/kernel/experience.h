@@ -13,7 +13,7 @@ constexpr int kModelKinds = 2 * kMarginKinds;  // those again, where lookup had 
 
 // The shares to start from are about those of SmolLM2-360M on chat, code and summaries, with the 135M as its draft.
 MK_INLINE constexpr float lookup_prior(int kind) {
-  return kind + 1 == kLookupKinds ? 0.97f : 0.0038f * kind * kind + 0.02f;
+  return kind + 1 == kLookupKinds ? 0.97f : greater(0.03f, 0.067f * kind - 0.08f);
 }
 MK_INLINE constexpr float model_prior(int kind) {
   const float alone = lesser(0.34f + 0.115f * (kind % kMarginKinds), 0.97f);

@@ -8,7 +8,7 @@
 namespace mk {
 
 // Below this, a row is not tried even if the clock says that it is free.
-constexpr float kLeastChance = 0.03f;
+constexpr float kLeastChance = 0.005f;
 
 MK_INLINE void deal_known_rows(const Launch& launch, Schedule& schedule) {
   int spare = greater(launch.max_rows - schedule.live, 0);

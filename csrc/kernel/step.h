@@ -28,12 +28,13 @@ MK_INLINE void take_seats(Worker& worker) {
 
 // A drafter fills in Seat::tail after the firm guesses. Lookup carries on from each guess of the draft model.
 MK_INLINE void draft(Worker& worker) {
-  for (bool again = true; again;) {
+  constexpr int kMostPasses = 12;  // a model that is far behind catches up over several steps
+  for (int passes = 0;; ++passes) {
     for (int index = 0; index < worker.launch.request_count && !worker.failing(); ++index)
       if (worker.schedule().seats[index].wants_lookup) look_up(worker, index);
-    again = false;
+    if (!worker.launch.instances[kDraft].shape.layers || passes == kMostPasses || worker.agreed != kFine) return;
     if constexpr (kMayHaveDraft)
-      again = worker.launch.instances[kDraft].shape.layers && !worker.failing() && run_draft_model(worker);
+      if (!run_draft_model(worker)) return;
   }
 }
 

@@ -60,6 +60,9 @@ class Backend(ABC):
     def attention_splits(self, kv_heads: int) -> int: ...
 
     @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
     def total_memory(self) -> int: ...
 
     @abstractmethod

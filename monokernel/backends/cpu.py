@@ -61,6 +61,9 @@ class CpuBackend(Backend):
         """The same for any number of threads, so that their number changes no logit."""
         return 8
 
+    def synchronize(self) -> None:
+        """A run that is dropped has already waited for its threads."""
+
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
 

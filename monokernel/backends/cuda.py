@@ -138,6 +138,10 @@ class CudaBackend(Backend):
     def attention_splits(self, kv_heads: int) -> int:
         return self.card.attention_splits(kv_heads)
 
+    def synchronize(self) -> None:
+        with _device_errors():
+            torch.cuda.synchronize(self.device)
+
     def total_memory(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 

@@ -114,7 +114,9 @@ def _speculation(checkpoint: Checkpoint, setup: Setup) -> list[Speculation]:
     drafts = {"lookup": None} | ({"draft model": open_draft(setup.draft, checkpoint)} if setup.draft else {})
     with ExitStack() as loaded:
         models = {name: loaded.enter_context(_load(checkpoint, setup, draft, False)) for name, draft in drafts.items()}
-        rows = scripted(models, checkpoint.description.vocabulary, setup.prompt_tokens[0], setup.tokens, setup.repeats)
+        rows = scripted(
+            models["lookup"], checkpoint.description.vocabulary, setup.prompt_tokens[0], setup.tokens, setup.repeats
+        )
         if checkpoint.tokenizer is not None and checkpoint.tokenizer.chat_template:
             rows += [row for item in workloads().items() for row in natural(models, *item, setup.tokens)]
         return rows

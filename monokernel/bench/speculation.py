@@ -31,9 +31,9 @@ class Speculation:
     speed_up: float | None
 
 
-def scripted(models: dict[str, Model], vocabulary: int, length: int, tokens: int, repeats: int) -> list[Speculation]:
-    """With drafts whose quality is known. `models` has one with lookup alone, then any with a draft model."""
-    generator, model = random.Random(1), next(iter(models.values()))
+def scripted(model: Model, vocabulary: int, length: int, tokens: int, repeats: int) -> list[Speculation]:
+    """With drafts whose quality is known."""
+    generator = random.Random(1)
     replies: dict[str, list[Completion]] = {}
     for seed in range(1 + repeats):
         prompt, *others = (generator.choices(range(vocabulary), k=length) for _ in range(1 + MAX_REQUESTS))
@@ -42,9 +42,8 @@ def scripted(models: dict[str, Model], vocabulary: int, length: int, tokens: int
         ids, guessing = plain.token_ids, options | {"speculate": True}
         spoilt = [(token + 1) % vocabulary if index % 10 == 9 else token for index, token in enumerate(ids)]
         ways = {"none": plain, "prediction, 1 in 10 replaced": model.generate(prompt, prediction=spoilt, **guessing)}
-        for name, drafting in models.items():
-            # Each of its tokens is in the reply, and is followed by a wrong one.
-            ways[f"{name}, failing"] = drafting.generate(prompt, prediction=ids[::-1], **guessing)
+        # Each token of this one is in the reply, and is followed by a wrong one.
+        ways["prediction, reversed"] = model.generate(prompt, prediction=ids[::-1], **guessing)
         _check(ways)
         with ThreadPoolExecutor(MAX_REQUESTS) as pool:
             futures = [pool.submit(model.generate, other, **options) for other in others]
@@ -56,7 +55,7 @@ def scripted(models: dict[str, Model], vocabulary: int, length: int, tokens: int
 
 def natural(models: dict[str, Model], workload: str, prompts: Sequence[str], tokens: int) -> list[Speculation]:
     """On real text, greedily. Replies that loop would flatter lookup, and are left out."""
-    model = next(iter(models.values()))
+    model = models["lookup"]
     options: Any = NATURAL | {"max_tokens": tokens}
     replies: dict[str, list[Completion]] = {}
     baseline_steps = 0
