@@ -20,7 +20,7 @@ target_include_directories(kernel_headers INTERFACE csrc)
 target_compile_options(kernel_headers INTERFACE
   -ffp-contract=off -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wno-parentheses -Wno-psabi)
 
-add_library(packer STATIC csrc/host/pack.cpp)
+add_library(packer STATIC csrc/host/pack.cpp csrc/host/quantise.cpp)
 target_link_libraries(packer PUBLIC kernel_headers Threads::Threads)
 
 # The CPU kernel is built once for each instruction set. csrc/host/cpu_run.cpp chooses at run time.
@@ -46,7 +46,7 @@ if(MONOKERNEL_MODULE)
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_core NO_EXTRAS csrc/module.cpp)
+  pybind11_add_module(_core NO_EXTRAS csrc/module.cpp csrc/module_weights.cpp)
   target_compile_options(_core PRIVATE -O1)
   target_link_libraries(_core PRIVATE packer cpu_kernel)
 endif()

@@ -1,38 +1,13 @@
 // The Python module monokernel._core. monokernel/_core.pyi gives its types.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include "host/bandwidth.h"
 #include "host/cpu_run.h"
-#include "host/pack.h"
+#include "host/python.h"
 #include "host/reply.h"
-#include "platform/cpu/layout.h"
-#include "platform/nvidia/layout.h"
 
-namespace py = pybind11;
 using namespace mk;
+using namespace mk::python;
 
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-
-// Python ends a daemon thread that asks for the GIL during exit by unwinding it, which would abort the process here.
-// Such a thread sleeps until the process is gone.
-class WithoutGil {
- public:
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
 
 // A plain struct of the kernel. It is made from keywords, its pointers are addresses, and bytes() gives its memory.
 template <class T>
@@ -72,36 +47,6 @@ class Record : public py::class_<T> {
   }
 };
 
-enum class Layout { kCpu, kNvidia };
-
-host::PairPosition pair_position(Layout layout) {
-  return layout == Layout::kCpu ? cpu::pair_position : nvidia::pair_position;
-}
-
-std::optional<Array<float>> pack(const std::vector<Array<u16>>& parts, const Array<int>& order,
-                                 const std::optional<Array<float>>& biases, Format format, Layout layout,
-                                 Array<u8> tiles, int threads) {
-  std::vector<const u16*> stacked;
-  host::Source source{{}, int(parts.at(0).shape(1)), biases ? biases->data() : nullptr};
-  for (const auto& part : parts) {
-    if (part.ndim() != 2 || part.shape(1) != source.columns) throw py::value_error("the parts differ in width");
-    for (py::ssize_t i = 0; i < part.shape(0); ++i) stacked.push_back(part.data() + i * source.columns);
-  }
-  for (py::ssize_t i = 0; i < order.size(); ++i)
-    source.outputs.push_back(order.at(i) < 0 ? nullptr : stacked.at(order.at(i)));
-  if (order.size() % kTileOutputs || (biases && biases->size() != order.size()) ||
-      u64(tiles.size()) != host::tiles_bytes(order.size(), source.columns, format))
-    throw py::value_error("the order, the biases and the tiles differ in size");
-
-  u8* to = tiles.mutable_data();
-  const auto notes = [&] {
-    WithoutGil unlocked;
-    return host::pack(source, format, pair_position(layout), to, threads);
-  }();
-  if (!notes) return std::nullopt;
-  return Array<float>(notes->size(), notes->data());
-}
-
 // The words from `first` on that have been written, after waiting a while for the first of them.
 std::vector<u32> read_reply(const Array<u32>& reply, int first, bool polls) {
   using namespace std::chrono_literals;
@@ -134,6 +79,7 @@ void bind_shape(py::module_& module) {
       .FIELD(biased)
       .FIELD(float16_embedding)
       .FIELD(fp8_cache)
+      .FIELD(shuffled)
       .FIELD(formats)
       .def_property_readonly("stream_width", &Shape::stream_width)
       .def_property_readonly("head_width", &Shape::head_width)
@@ -148,7 +94,7 @@ void bind_shape(py::module_& module) {
 void bind_launch(py::module_& module) {
   {
     using Self = Matrix;
-    Record<Self>(module, "Matrix").FIELD(tiles).FIELD(notes).FIELD(outputs).FIELD(format);
+    Record<Self>(module, "Matrix").FIELD(tiles).FIELD(notes).FIELD(outputs).FIELD(format).FIELD(shuffled);
   }
   {
     using Self = Weights;
@@ -256,11 +202,7 @@ void bind_chore(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
-  py::enum_<Format>(module, "Format")
-      .value("PACKED", Format::kPacked)
-      .value("BF16", Format::kBf16)
-      .value("FLOAT16", Format::kFloat16);
-  py::enum_<Layout>(module, "Layout").value("CPU", Layout::kCpu).value("NVIDIA", Layout::kNvidia);
+  bind_weights(module);
   py::enum_<Role>(module, "Role").value("TARGET", kTarget).value("DRAFT", kDraft);
   py::enum_<Stage>(module, "Stage")
       .value("QKV", kQkv)
@@ -292,12 +234,6 @@ PYBIND11_MODULE(_core, module) {
   module.attr("GAP_LENGTH") = kGapLength;
   module.attr("MAX_REQUESTS") = kMaxRequests;
 
-  module.def("tiles_bytes", host::tiles_bytes);
-  module.def("pair_position", [](Layout layout, Format format, int output, int pair) {
-    return pair_position(layout)(format, output, pair);
-  });
-  module.def("pack", pack, py::arg("parts"), py::arg("order"), py::arg("biases"), py::arg("format"), py::arg("layout"),
-             py::arg("tiles").noconvert(), py::arg("threads"));
   module.def("read_reply", read_reply, py::arg("reply").noconvert(), py::arg("first"), py::arg("polls"));
   module.def("read_memory",
              [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 MAX_ROWS: int
 MAX_HEAD_DIM: int
 TILE_OUTPUTS: int
+UNIT_COLUMNS: int
 PAGE_POSITIONS: int
 BALLOT_WORDS: int
 IN_PROMPT: int
@@ -29,6 +30,11 @@ class Format(Enum):
     PACKED = 0
     BF16 = 1
     FLOAT16 = 2
+    FP8 = 3
+    FP8_BLOCK = 4
+    INT4 = 5
+    INT4_FINE = 6
+    FP4 = 7
 
 class Layout(Enum):
     CPU = 0
@@ -73,6 +79,7 @@ class Shape(_Record):
     biased: bool
     float16_embedding: bool
     fp8_cache: bool
+    shuffled: bool
     formats: int
     @property
     def stream_width(self) -> int: ...
@@ -116,7 +123,9 @@ class CpuRun:
 def run_cpu_chore(chore: Chore, target: str, threads: int) -> None: ...
 def cpu_targets() -> list[str]: ...
 def tiles_bytes(outputs: int, columns: int, format: Format) -> int: ...
-def pair_position(layout: Layout, format: Format, output: int, pair: int) -> int: ...
+def code_bits(format: Format) -> int: ...
+def unit_groups(format: Format) -> int: ...
+def code_position(layout: Layout, format: Format, output: int, column: int) -> int: ...
 def pack(
     parts: _Sequence[NDArray[np.uint16]],
     order: NDArray[np.int32],
@@ -126,5 +135,20 @@ def pack(
     tiles: NDArray[np.uint8],
     threads: int,
 ) -> NDArray[np.float32] | None: ...
+def pack_codes(
+    parts: _Sequence[NDArray[np.uint8]],
+    notes: _Sequence[NDArray[np.uint32]],
+    order: NDArray[np.int32],
+    scales: NDArray[np.float32],
+    biases: NDArray[np.float32] | None,
+    sources: _Sequence[int],
+    format: Format,
+    layout: Layout,
+    tiles: NDArray[np.uint8],
+    threads: int,
+) -> NDArray[np.float32]: ...
+def quantise(
+    weights: NDArray[np.uint16], factors: NDArray[np.float32], format: Format, threads: int
+) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]: ...
 def read_reply(reply: NDArray[np.uint32], first: int, polls: bool) -> list[int]: ...
 def read_memory(data: NDArray[np.uint8], threads: int) -> int: ...

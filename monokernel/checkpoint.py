@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from monokernel import formats
 from monokernel.description import Description, Linear
 from monokernel.errors import CheckpointError, UnsupportedModelError, one_line
 from monokernel.files import Files
@@ -26,6 +27,7 @@ class Checkpoint:
     config: PreTrainedConfig
     description: Description
     tensors: Tensors
+    quantised: dict[Linear, formats.Stored]
     tokenizer: PreTrainedTokenizerBase | None
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
@@ -48,15 +50,15 @@ def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
     tokenizer = _read_tokenizer(files, config)
     tensors = Tensors(files)
     description = _tie(description, tensors.names)
-    expected = description.tensor_shapes()
-    tensors.check(expected)
-    if unused := sorted(name for name in tensors.names - expected.keys() if not name.endswith(DERIVED_TENSOR)):
+    quantised, unused = _check_tensors(description, tensors, raw_config.get("quantization_config"))
+    if unused:
         raise UnsupportedModelError(
-            f"{files.name} has {len(unused)} tensors that a {config.model_type} model does not use, such as {unused[0]}"
+            f"{files.name} has {len(unused)} tensors that a {config.model_type} model does not use, "
+            f"such as {min(unused)}"
         )
     eos = _ids(raw_config.get("eos_token_id")) | _ids(generation_config.get("eos_token_id"))
     eos |= _ids(tokenizer.eos_token_id if tokenizer is not None else None)
-    return Checkpoint(files, config, description, tensors, tokenizer, generation_config, eos)
+    return Checkpoint(files, config, description, tensors, quantised, tokenizer, generation_config, eos)
 
 
 def open_draft(name: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
@@ -72,6 +74,25 @@ def open_draft(name: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
     return draft
 
 
+def _check_tensors(
+    description: Description, tensors: Tensors, quantization: dict[str, Any] | None
+) -> tuple[dict[Linear, formats.Stored], set[str]]:
+    """Returns the quantised modules, and the names of the tensors that nothing uses."""
+    quantised, expected, unused = {}, description.tensor_shapes(), tensors.names
+    for linear, size in description.linears().items():
+        if quantization and (stored := formats.find(quantization, tensors, linear.module, *size)):
+            quantised[linear] = stored
+            if linear.weight != description.embedding:
+                del expected[linear.weight]
+            unused -= stored.tensors
+            # AutoGPTQ saves zeros for a bias that the model does not have.
+            if linear.bias in tensors and not tensors[linear.bias].any():
+                unused.discard(linear.bias)
+    for name, shape in expected.items():
+        tensors.check(name, shape)
+    return quantised, {name for name in unused - expected.keys() if not name.endswith(DERIVED_TENSOR)}
+
+
 def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
     if not files.has("config.json"):
         raise CheckpointError(f"{files.name} has no config.json; GGUF files and adapters are not read")
@@ -82,9 +103,9 @@ def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
             f"model_type {family!r} is not implemented{remote}; supported: {', '.join(families())}"
         )
     if raw.get("quantization_config"):
-        raise UnsupportedModelError(f"{files.name} is quantised (quantization_config); use its 16-bit checkpoint")
+        formats.check_config(raw["quantization_config"])
     try:
-        config = CONFIG_MAPPING[family].from_dict(dict(raw))
+        config = CONFIG_MAPPING[family].from_dict({name: raw[name] for name in raw if name != "quantization_config"})
     except Exception as error:  # transformers' validators share no narrower base
         raise UnsupportedModelError(f"config.json of {files.name} is not valid: {one_line(error)}") from error
     config.name_or_path = files.name
@@ -108,7 +129,7 @@ def _read_tokenizer(files: Files, config: PreTrainedConfig) -> PreTrainedTokeniz
 
 
 def _tie(description: Description, stored: set[str]) -> Description:
-    if description.tied and description.head.weight not in stored:
+    if description.tied and not any(name.startswith(f"{description.head.module}.") for name in stored):
         return replace(description, head=Linear(description.embedding.removesuffix(".weight")))
     if description.tied and description.embedding not in stored:
         return replace(description, embedding=description.head.weight)

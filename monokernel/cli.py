@@ -34,7 +34,11 @@ OPTION_FLAGS: dict[str, dict[str, Any]] = {
 }
 LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"default": "auto", "help": "auto, cpu, cuda or cuda:N"},
-    "weights": {"default": "auto", "choices": WEIGHTS, "help": "auto packs them exactly; bf16 is plain storage"},
+    "weights": {
+        "default": "auto",
+        "choices": WEIGHTS,
+        "help": "auto keeps them exactly; fp8 and int4 quantise at load",
+    },
     "kv_cache": {"default": "bf16", "choices": KV_CACHES, "help": "fp8 halves the cache, and costs accuracy"},
     "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
     "draft": {"help": "a smaller model with the same tokenizer, to guess tokens ahead"},

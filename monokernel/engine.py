@@ -35,9 +35,9 @@ class Engine:
         shapes = [checkpoint.description.shape() for checkpoint in checkpoints]
         for shape in shapes:
             shape.fp8_cache, shape.splits = storage.fp8_cache, backend.attention_splits(shape.kv_heads)
-        expected = sum(expected_bytes(checkpoint, storage.packed) for checkpoint in checkpoints)
+        expected = sum(expected_bytes(checkpoint, storage) for checkpoint in checkpoints)
         divide_memory(shapes, limit, expected, free, backend, storage)
-        weights = [Weights(one, backend, shape, storage.packed) for one, shape in zip(checkpoints, shapes, strict=True)]
+        weights = [Weights(one, backend, shape, storage) for one, shape in zip(checkpoints, shapes, strict=True)]
         budget = divide_memory(shapes, limit, sum(one.nbytes for one in weights), free, backend, storage)
         self.max_context = budget.max_context
         if storage.max_context is None and self.max_context < limit:
@@ -74,16 +74,20 @@ class Engine:
             raise AssertionError("nothing is sampled")
         return job.tensors["logits"][:, :vocabulary]
 
+    def prefill_logits(self, tokens: list[int]) -> torch.Tensor:
+        """From PyTorch's float32 products of the same weights, which share nothing with the kernel's."""
+        with self.scheduler.turn():
+            return self.target.chunk(Lease(), len(tokens), torch.float32).logits(tokens)
+
     def close(self) -> None:
         """A stream that is still held keeps the engine alive, so the memory is let go by hand."""
         self.scheduler.close()
         del self.instances, self.launcher
 
     def _check_kernel(self) -> None:
-        """Compares a few rows of the new kernel with the prefill path, which shares none of its matrix products."""
+        """Compares a few rows of the new kernel with the prefill path."""
         tokens = [(7919 * index + 100) % self.target.shape.vocabulary for index in range(_core.MAX_ROWS + 1)]
-        with self.scheduler.turn():
-            expected = self.target.chunk(Lease(), len(tokens), torch.float32).logits(tokens)
+        expected = self.prefill_logits(tokens)
         try:
             error = float((self.logits(tokens) - expected).norm() / expected.norm().clamp(min=1e-30))
             finding = None if error <= SELF_CHECK_ERROR else f"its logits are {error:.0%} from the prefill path's"

@@ -16,11 +16,12 @@ LARGEST_SLICE = 2**28
 class Storage:
     """load()'s options about memory."""
 
-    packed: bool = True
+    weights: str = "auto"
     fp8_cache: bool = False
     prefix_cache: bool = True
     max_context: int | None = None
     max_memory: int | None = None
+    exact_head: bool = False  # for benchmarks: most quantised checkpoints have a 16-bit head
 
 
 @dataclass(frozen=True)

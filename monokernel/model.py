@@ -22,14 +22,14 @@ from monokernel.prompts import Prompt, check_ids, encode, encode_prediction
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
-WEIGHTS = ("auto", "bf16")
+WEIGHTS = ("auto", "bf16", "fp8", "int4")
 KV_CACHES = ("bf16", "fp8")
 
 
 def load(
     name_or_folder: str | os.PathLike[str],
     device: str | torch.device = "auto",
-    weights: Literal["auto", "bf16"] = "auto",
+    weights: Literal["auto", "bf16", "fp8", "int4"] = "auto",
     max_context: int | None = None,
     *,
     revision: str | None = None,
@@ -53,7 +53,7 @@ def load(
     if not isinstance(draft, str | os.PathLike | None):
         raise ValueError(f"draft must be a model's name or folder, not {draft!r}")
     backend = choose_backend(device)
-    storage = Storage(weights == "auto", kv_cache == "fp8", prefix_cache, max_context, max_memory)
+    storage = Storage(weights, kv_cache == "fp8", prefix_cache, max_context, max_memory)
     checkpoint = open_checkpoint(name_or_folder, revision)
     return Model(checkpoint, backend, storage, None if draft is None else open_draft(draft, checkpoint))
 

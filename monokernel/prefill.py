@@ -82,6 +82,8 @@ class PrefillChunk:
     def _project(self, x: torch.Tensor, layer: int, stage: Stage) -> torch.Tensor:
         """Without the bias, which the next chore adds."""
         matrix = self._weights.matrices[self._shape.place(layer, stage)]
+        if matrix.sources is not None:
+            x = x[:, matrix.sources]
         if matrix.format == Format.FLOAT16 and self._dtype == torch.bfloat16:
             x = torch.cat([x, x], 1)  # for the two bf16 terms of each weight
         tiles = matrix.outputs // TILE_OUTPUTS

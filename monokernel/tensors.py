@@ -11,6 +11,7 @@ from monokernel.files import WEIGHTS_INDEX, Files
 
 SINGLE_FILE = "model.safetensors"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOATS = tuple(DTYPES)
 
 
 class Tensors:
@@ -40,21 +41,29 @@ class Tensors:
         tensor: torch.Tensor = self._shards[self._homes[name]].get_tensor(name)
         return tensor
 
-    def dtype(self, name: str) -> torch.dtype:
-        stored = self._header(name).get_dtype()
-        if stored not in DTYPES:
-            raise UnsupportedModelError(f"{name} is stored as {stored}; supported: {', '.join(DTYPES)}")
-        return DTYPES[stored]
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
 
-    def check(self, expected: dict[str, tuple[int, ...]]) -> None:
-        for name, shape in expected.items():
-            if name not in self._homes:
-                raise CheckpointError(f"{self._files.name} has no tensor {name}")
-            self.dtype(name)
-            if (found := tuple(self._header(name).get_shape())) != shape:
-                raise CheckpointError(f"{name} has shape {list(found)}, and config.json calls for {list(shape)}")
+    def kind(self, name: str) -> str:
+        """The type, as safetensors names it."""
+        return str(self._header(name).get_dtype())
+
+    def dtype(self, name: str) -> torch.dtype:
+        """Of a tensor that is not quantised."""
+        return DTYPES[self.kind(name)]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._header(name).get_shape())
+
+    def check(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = FLOATS) -> None:
+        if (kind := self.kind(name)) not in kinds:
+            raise UnsupportedModelError(f"{name} is stored as {kind}; supported: {', '.join(kinds)}")
+        if (found := self.shape(name)) != shape:
+            raise CheckpointError(f"{name} has shape {list(found)}, and config.json calls for {list(shape)}")
 
     def _header(self, name: str) -> Any:
+        if name not in self._homes:
+            raise CheckpointError(f"{self._files.name} has no tensor {name}")
         return self._shards[self._homes[name]].get_slice(name)
 
     def _read_index(self) -> dict[str, str]:

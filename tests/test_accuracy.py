@@ -37,7 +37,7 @@ def test_a_small_card(small_card, load_on, case_folder, case):
 
 
 def test_plain_storage(backend, load_on, case_folder):
-    model, ids = load_on(backend, case_folder("qwen2"), packed=False), random_ids(19)
+    model, ids = load_on(backend, case_folder("qwen2"), weights="bf16"), random_ids(19)
     assert {matrix.format for matrix in model.engine.target.weights.matrices.values()} == {_core.Format.BF16}
     assert reference(case_folder("qwen2"), ids).ratio(model.logits(ids)) <= DENSE_RATIO
 

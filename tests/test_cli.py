@@ -120,3 +120,14 @@ def test_bench_times_nothing_when_the_logits_are_wrong(run, folder, monkeypatch)
     assert status == 1
     assert "times the error of transformers" in err
     assert "tokens/s" not in out
+
+
+def test_bench_of_quantised_weights_and_speculation(run, chat_folder):
+    flags = ["--weights", "int4", "--draft", chat_folder, "--tokens", 12, "--repeats", 1, "--peers", "monokernel-bf16"]
+    status, out, _ = run("bench", chat_folder, "--device", "cpu", *flags)
+    assert status == 0
+    assert re.search(
+        r"^code: perplexity [\d.]+, against [\d.]+ in 16 bits; KL divergence 0\.\d+ nats", out, re.MULTILINE
+    )
+    for row in ("monokernel-bf16", "prediction, 1 in 10 replaced", "slowest of 8 at once", "chat +draft model"):
+        assert re.search(rf"{row} +[\d,.]+ ", out)

@@ -101,7 +101,7 @@ def test_both_spellings_of_rope(folder):
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"num_key_value_heads": 2}, "9 query heads"),
         ({"head_dim": 512}, "head_dim is 512"),

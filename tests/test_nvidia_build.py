@@ -16,7 +16,7 @@ from monokernel.bench.shapes import SHAPES, shape_config
 from monokernel.checkpoint import describe, open_checkpoint
 from monokernel.plan import make_plan
 
-PACKED, BF16, FLOAT16 = (1 << format.value for format in (Format.PACKED, Format.BF16, Format.FLOAT16))
+PACKED, BF16, FLOAT16, FP8, FP8_BLOCK, INT4, INT4_FINE, FP4 = (1 << value for value in range(len(Format.__members__)))
 REAL_MODELS = {
     "smollm2-135m": ("llama", 576, 1536, 9, 3, 64, 30, 49152, True),
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 4, 128, 28, 152064, False),
@@ -32,6 +32,9 @@ BUILDS = [
     *(("llama-8b", "sm_90", {"formats": formats}) for formats in (BF16, FLOAT16, PACKED | BF16)),
     *((name, "sm_90", {"fp8_cache": True}) for name in ("llama-1b", "qwen3-1.7b")),
     ("llama-8b", "sm_86", {"formats": BF16}),
+    *(("llama-8b", "sm_90", {"formats": PACKED | formats}) for formats in (FP8, FP8_BLOCK, INT4, INT4_FINE, FP4)),
+    ("qwen3-0.6b", "sm_90", {"formats": INT4}),
+    ("qwen3-14b", "sm_89", {"formats": INT4 | FLOAT16, "shuffled": True}),
     # With a draft model.
     ("llama-8b+llama-1b", "sm_90", {}),
     ("qwen3-14b+qwen3-0.6b", "sm_86", {}),

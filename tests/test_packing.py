@@ -13,17 +13,16 @@ import monokernel
 from monokernel import _core
 from monokernel._core import Format, Layout
 from monokernel.checkpoint import open_checkpoint
-from monokernel.weights import projections
+from monokernel.projections import projections
 
 LAYOUTS = [Layout.CPU, Layout.NVIDIA]
 
 
 @cache
 def positions(layout, format):
-    pairs = np.array(
-        [[_core.pair_position(layout, format, output, pair) for pair in range(32)] for output in range(16)]
+    return np.array(
+        [[_core.code_position(layout, format, output, column) for column in range(64)] for output in range(16)]
     )
-    return (2 * pairs[:, :, None] + [0, 1]).reshape(16, 64)
 
 
 def unpack(tiles, notes, outputs, layout, format):
@@ -81,7 +80,7 @@ def test_every_bit_pattern(layout):
 @given(st.integers(1, 50), st.integers(1, 300), st.integers(-100, 60), st.sampled_from(LAYOUTS), st.integers(0, 99))
 def test_any_size_and_scale(outputs, columns, exponent, layout, seed):
     bits = gaussian(np.random.default_rng(seed), outputs, columns, exponent)
-    for format in Format.__members__.values():
+    for format in (Format.PACKED, Format.BF16, Format.FLOAT16):
         assert np.array_equal(round_trip(bits, layout, format), bits)
 
 
@@ -97,15 +96,12 @@ def assert_same_bits(folder, dtype):
     checkpoint = open_checkpoint(folder)
     with monokernel.load(folder, device="cpu") as model:
         matrices = model.engine.target.weights.matrices
-    for place, projection in enumerate(projections(checkpoint.description)):
-        if projection:
-            stored = torch.cat([checkpoint.tensors[part.weight] for part in projection.parts]).to(dtype)
-            matrix, real = matrices[place], projection.order >= 0
-            assert sorted(projection.order[real]) == list(range(len(stored)))
-            bits = unpack(matrix.tiles.numpy(), matrix.notes.numpy(), matrix.outputs, Layout.CPU, matrix.format)
-            assert np.array_equal(
-                bits[real, : stored.shape[1]], stored.view(torch.uint16).numpy()[projection.order[real]]
-            )
+    for place, projection in projections(checkpoint.description).items():
+        stored = torch.cat([checkpoint.tensors[part.weight] for part in projection.parts]).to(dtype)
+        matrix, real = matrices[place], projection.order >= 0
+        assert sorted(projection.order[real]) == list(range(len(stored)))
+        bits = unpack(matrix.tiles.numpy(), matrix.notes.numpy(), matrix.outputs, Layout.CPU, matrix.format)
+        assert np.array_equal(bits[real, : stored.shape[1]], stored.view(torch.uint16).numpy()[projection.order[real]])
     return {matrix.format for matrix in matrices.values()}
 
 

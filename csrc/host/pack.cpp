@@ -35,21 +35,21 @@ bool is_zero(u16 weight) { return (weight & 0x7fff) == 0; }
 
 class TilePacker {
  public:
-  TilePacker(const Source& source, Format format, PairPosition position)
+  TilePacker(const Source& source, Format format, Layout layout)
       : source_(source),
         format_(format),
         width_(round_up(source.columns, kUnitColumns)),
         codes_(kTileOutputs * width_) {
     for (int output = 0; output < kTileOutputs; ++output)
       for (int pair = 0; pair < kUnitColumns / 2; ++pair)
-        origins_[position(format, output, pair)] = output * width_ + 2 * pair;
+        origins_[layout.code_position(format, output, 2 * pair) / 2] = output * width_ + 2 * pair;
   }
 
   // Returns false if one output has more outliers than can be ranked.
   bool pack(int tile, u8* to, float* scales, std::vector<Outlier>& outliers) {
     for (int i = 0; i < kTileOutputs; ++i) {
       const int output = tile * kTileOutputs + i;
-      const u16* weights = source_.outputs[output];
+      const u16* weights = static_cast<const u16*>(source_.outputs[output]);
       u16* codes = &codes_[i * width_];
       const short shift = weights && format_ == Format::kPacked ? choose_shift(weights, source_.columns) : 0;
       scales[output] = std::ldexp(1 / kInputScale, shift);
@@ -109,10 +109,52 @@ class TilePacker {
   std::array<int, kUnitPairs> origins_;
 };
 
+// For the quantised formats, whose codes and notes only need moving.
+class CodePacker {
+ public:
+  CodePacker(const Source& source, Format format, Layout layout) : source_(source), format_(format), layout_(layout) {
+    for (int i = 0; i < kUnitWeights; ++i)
+      origins_[layout.code_position(format, i / kUnitColumns, i % kUnitColumns)] = i;
+  }
+
+  bool pack(int tile, u8* to, float* scales, std::vector<Outlier>&) const {
+    const int first = tile * kTileOutputs, groups = unit_groups(format_), size = note_bytes(format_);
+    for (int output = first; output < first + kTileOutputs; ++output)
+      scales[output] = source_.scales[output] * (code_divisor(format_) / kInputScale);
+    for (int unit = 0; unit * kUnitColumns < source_.columns; ++unit, to += unit_bytes(format_)) {
+      u8 codes[kUnitWeights] = {};
+      for (int i = 0; i < kTileOutputs; ++i) {
+        const u8* from = static_cast<const u8*>(source_.outputs[first + i]);
+        const int column = unit * kUnitColumns;
+        if (from)
+          std::copy_n(from + column, std::min(kUnitColumns, source_.columns - column), codes + i * kUnitColumns);
+        for (int group = 0; group < groups; ++group) {
+          const u32 note = from ? source_.notes[first + i][unit * groups + group] : 0;
+          std::memcpy(to + code_bytes(format_) + layout_.note_position(format_, i, group) * size, &note, size);
+        }
+      }
+      write_codes(codes, to);
+    }
+    return true;
+  }
+
+ private:
+  void write_codes(const u8* codes, u8* __restrict to) const {
+    if (code_bits(format_) == 8)
+      for (int i = 0; i < kUnitWeights; ++i) to[i] = codes[origins_[i]];
+    else
+      for (int i = 0; i < kUnitWeights / 2; ++i) to[i] = codes[origins_[2 * i]] | codes[origins_[2 * i + 1]] << 4;
+  }
+
+  const Source& source_;
+  Format format_;
+  Layout layout_;
+  std::array<u16, kUnitWeights> origins_;
+};
+
 }  // namespace
 
-std::optional<std::vector<float>> pack(const Source& source, Format format, PairPosition position, u8* tiles,
-                                       int threads) {
+std::optional<std::vector<float>> pack(const Source& source, Format format, Layout layout, u8* tiles, int threads) {
   if (format == Format::kPacked && source.columns > kMostColumns) return std::nullopt;
   const int outputs = source.outputs.size(), count = outputs / kTileOutputs;
   const u64 tile_bytes = tiles_bytes(kTileOutputs, source.columns, format);
@@ -122,11 +164,14 @@ std::optional<std::vector<float>> pack(const Source& source, Format format, Pair
   std::vector<std::vector<Outlier>> outliers(count);
   std::atomic<u64> found = 0;
   in_parallel(threads, [&](int thread) {
-    TilePacker packer(source, format, position);
-    for (int tile = u64(count) * thread / threads; tile < int(u64(count) * (thread + 1) / threads); ++tile) {
-      const bool fits = packer.pack(tile, tiles + tile * tile_bytes, notes.data(), outliers[tile]);
-      if ((found += fits ? outliers[tile].size() : allowed + 1) > allowed) return;
-    }
+    const auto pack_share = [&](auto packer) {
+      for (int tile = u64(count) * thread / threads; tile < int(u64(count) * (thread + 1) / threads); ++tile) {
+        const bool fits = packer.pack(tile, tiles + tile * tile_bytes, notes.data(), outliers[tile]);
+        if ((found += fits ? outliers[tile].size() : allowed + 1) > allowed) return;
+      }
+    };
+    code_bits(format) <= 8 ? pack_share(CodePacker(source, format, layout))
+                           : pack_share(TilePacker(source, format, layout));
   });
   if (found > allowed) return std::nullopt;
 
@@ -139,6 +184,8 @@ std::optional<std::vector<float>> pack(const Source& source, Format format, Pair
       std::memcpy(list + listed++ * sizeof outlier, &outlier, sizeof outlier);
     notes[2 * outputs + tile + 1] = bit_cast<float>(listed);
   }
+  notes.resize(notes.size() + ceil_div(source.sources.size(), 2));
+  std::ranges::copy(source.sources, reinterpret_cast<u16*>(notes.data() + Matrix::outliers_at(outputs)));
   return notes;
 }
 

@@ -8,12 +8,22 @@
 
 namespace mk::host {
 
-using PairPosition = int (*)(Format format, int output, int pair);
+// A platform's order inside a unit.
+struct Layout {
+  int (*code_position)(Format format, int output, int column);
+  int (*note_position)(Format format, int output, int group);
+};
 
+// Each list has an entry for each output, of a whole number of tiles.
 struct Source {
-  std::vector<const u16*> outputs;  // each output's weights, or null for zeros; a whole number of tiles
+  std::vector<const void*> outputs;  // its weights, or null for zeros. Quantised codes take a byte each
   int columns;
-  const float* biases;  // one for each output, or null
+  const float* biases;  // or null
+
+  // For a quantised format.
+  std::vector<const u32*> notes = {};  // one for each group of each unit
+  const float* scales = nullptr;
+  std::vector<u16> sources = {};  // Matrix::sources(), if there are any
 };
 
 inline u64 tiles_bytes(int outputs, int columns, Format format) {
@@ -21,7 +31,6 @@ inline u64 tiles_bytes(int outputs, int columns, Format format) {
 }
 
 // Fills `tiles` and returns Matrix::notes. Returns nothing if the matrix has too many outliers to be worth packing.
-std::optional<std::vector<float>> pack(const Source& source, Format format, PairPosition position, u8* tiles,
-                                       int threads);
+std::optional<std::vector<float>> pack(const Source& source, Format format, Layout layout, u8* tiles, int threads);
 
 }  // namespace mk::host

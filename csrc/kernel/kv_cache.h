@@ -6,15 +6,6 @@
 
 namespace mk {
 
-// Rounds to the nearest e4m3, ties to even. Anything beyond 448, the largest, becomes that.
-MK_INLINE u32 to_e4m3(float x) {
-  const u32 bits = lesser(bit_cast<u32>(x) & 0x7fffffffu, bit_cast<u32>(448.f));
-  const float size = bit_cast<float>(bits);
-  const u32 subnormal = bit_cast<u32>(size + 0x1p14f) - bit_cast<u32>(0x1p14f);  // that sum counts in steps of 2^-9
-  const u32 normal = ((bits + 0x7ffffu + (bits >> 20 & 1)) >> 20) - (120 << 3);
-  return (size < 0x1p-6f ? subnormal : normal) | (bit_cast<u32>(x) >> 24 & 0x80);
-}
-
 // A piece is eight elements of a key or a value, as the cache stores them. In FP8 it fills only two of its words.
 MK_INLINE Words to_piece(const Shape& shape, Quad even, Quad odd) {
   if (!shape.fp8_cache) return to_bf16(even, odd);

@@ -63,12 +63,12 @@ MK_INLINE void unpack(const auto& crew, const Chore& chore) {
     T* out = static_cast<T*>(chore.out) + u64(item / slabs) * kTileOutputs * stride;
     for (int unit = slab * kSlabUnits; unit < lesser(units, (slab + 1) * kSlabUnits); ++unit) {
       const u8* from = matrix.tiles + (u64(tile) * units + unit) * unit_bytes(matrix.format);
-      crew.decode_unit(matrix.format, from, [&](int output, int offset, Quad even, Quad odd) {
+      crew.decode_unit(matrix.format, from, [&](int output, int offset, Quad even, Quad odd, float group_scale) {
         const int column = unit * kUnitColumns + offset;
         if (column >= columns) return;
-        if (matrix.format == Format::kPacked) {
+        if (!is_plain(matrix.format)) {
           const float scale = matrix.scales()[tile * kTileOutputs + output];
-          even = even * kInputScale * scale, odd = odd * kInputScale * scale;
+          even = even * kInputScale * group_scale * scale, odd = odd * kInputScale * group_scale * scale;
         }
         write(out + output * stride + column, {even, odd});
         if (!two_terms) return;

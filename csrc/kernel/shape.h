@@ -29,6 +29,7 @@ struct Shape {
   bool biased;             // some matrix has a bias
   bool float16_embedding;  // else bf16
   bool fp8_cache;          // else bf16
+  bool shuffled;           // some matrix is
   u32 formats;             // bit f is set if some matrix has Format f
 
   // Sizes padded with zeros, so that every mailbox is a whole number of 16-byte loads.

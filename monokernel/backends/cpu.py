@@ -9,12 +9,14 @@ import torch
 from monokernel import _core
 from monokernel.backends.base import Backend, Kernel
 
+MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
+
 
 class HugePageArena:
     """One mapping, so that small matrices share huge pages too. The part that stays unused is never committed."""
 
     def __init__(self, most_bytes: int) -> None:
-        mapping = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
         with suppress(OSError):  # Linux can be built without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._free = torch.frombuffer(mapping, dtype=torch.uint8)

@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=128, help="in the reply; default: 128")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown; default: 3")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: transformers, and torch.compile on a GPU")
+    parser.add_argument("--exact-head", action="store_true", help="leave the LM head out of --weights fp8 or int4")
+    parser.add_argument("--original", help="a quantised checkpoint's 16-bit model, to compare its predictions with")
     parser.add_argument("--as-ampere", action="store_true", help="use no bulk copies and 99 KB of shared memory")
     parser.add_argument(
         "--speculation", action="store_true", help="also time drafts and shared steps; --draft implies it"
@@ -74,9 +76,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _table(result: Result) -> str:
     peak = f", peaking at {gigabytes(result.peak_load_bytes)}" if result.peak_load_bytes else ""
+    bf16_error = result.bf16_logit_error
+    beside = f", against {bf16_error:.2%} for transformers in bfloat16" if bf16_error else " on the quantised weights"
     lines = [
         f"\n{result.model}: {gigabytes(result.weight_bytes)} loaded in {result.load_seconds:.1f} s{peak}",
-        f"logit error {result.logit_error:.2%}, against {result.bf16_logit_error:.2%} for transformers in bfloat16",
+        f"logit error {result.logit_error:.2%}{beside}",
         f"{'prompt':>7}  {'':34}{'tokens/s':>10}{'of bandwidth':>14}{'first token':>14}{'when cached':>14}",
     ]
     for row in result.rows:
@@ -85,6 +89,13 @@ def _table(result: Result) -> str:
         cells += ["-" if seconds is None else f"{1000 * seconds:,.1f} ms" for seconds in firsts]
         start = f"{row.prompt_tokens:>7,}  {row.engine:34}{row.tokens_per_second:>10,.1f}"
         lines.append(start + "".join(f"{cell:>14}" for cell in cells))
+    for text in result.quality:
+        lines.append(f"{text.text}: perplexity {text.perplexity:.2f}")
+        if text.divergence is not None:
+            lines[-1] += (
+                f", against {text.original_perplexity:.2f} in 16 bits; KL divergence {text.divergence:.4f} nats; "
+                f"the same likeliest token at {text.agreement:.1%} of positions"
+            )
     if result.speculation:
         lines.append(f"\n{'replies':>7}  {'text':12}{'drafts':34}{'tokens/step':>12}{'tokens/s':>10}{'speed-up':>10}")
     for way in result.speculation:

@@ -1,4 +1,4 @@
-"""llama.cpp on the CPU, on the same bf16 weights. Needs llama-cpp-python and gguf, and a Llama with plain RoPE."""
+"""llama.cpp on the CPU, on the same weights. Needs llama-cpp-python and gguf, and a Llama with plain RoPE."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from monokernel.bench.timing import Timing
 from monokernel.checkpoint import Checkpoint
 
 
-def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
+def write_gguf(checkpoint: Checkpoint, path: Path, weights: str) -> None:
     model, tensors = checkpoint.description, checkpoint.tensors
     config = checkpoint.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default" or model.shape().biased:
@@ -40,8 +40,8 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
         if tensor.ndim == 1:
             writer.add_tensor(new_name, tensor.float().numpy())
         else:
-            bits = tensor.bfloat16().view(torch.uint8).numpy()
-            writer.add_tensor(new_name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            kind = gguf.GGMLQuantizationType[{"int4": "Q4_0", "fp8": "Q8_0"}.get(weights, "BF16")]
+            writer.add_tensor(new_name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -51,9 +51,9 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
 class LlamaCppDecoder:
     """Calls llama_decode directly, and takes the argmax in NumPy, to leave out the binding's own sampling."""
 
-    def __init__(self, checkpoint: Checkpoint, path: Path, positions: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, path: Path, positions: int, weights: str) -> None:
         threads = torch.get_num_threads()
-        write_gguf(checkpoint, path)
+        write_gguf(checkpoint, path, weights)
         self._vocabulary = checkpoint.description.vocabulary
         self._llama = llama_cpp.Llama(
             str(path), n_ctx=positions, n_threads=threads, n_threads_batch=threads, verbose=False

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from monokernel.backends.nvidia_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
 from monokernel.bench.compiled_peer import CompiledDecoder
+from monokernel.bench.quality import Quality, measure_quality
+from monokernel.bench.shapes import SHAPES
 from monokernel.bench.speculation import Speculation, natural, scripted
 from monokernel.bench.timing import PLAIN, Decoder, Timing
 from monokernel.bench.workloads import workloads
@@ -24,7 +26,7 @@ from monokernel.errors import KernelError
 from monokernel.memory import Storage
 from monokernel.model import Model
 
-PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32")
+PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32", "monokernel-bf16")
 SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "temperature 1": {"temperature": 1},
@@ -34,6 +36,9 @@ CHECKED_TOKENS = 64
 FOLLOW_UP_TOKENS = 20
 # Logits this far from float32 are those of something else.
 GROSS_ERROR = 0.25
+GROSS_ERROR_IN_4_BITS = 0.7
+# Between the kernel and float32 products of the same quantised weights.
+ROUNDING_ERROR = 0.08
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Setup:
     weights: Any
     kv_cache: Any
     draft: str | None
+    original: str | None
+    exact_head: bool
     as_ampere: bool
     speculation: bool
     prompt_tokens: list[int]
@@ -68,14 +75,17 @@ class Result:
     weight_bytes: int
     peak_load_bytes: int | None  # on a GPU
     logit_error: float
-    bf16_logit_error: float
+    bf16_logit_error: float | None  # None for quantised weights
     rows: list[Row]
+    quality: list[Quality]
     speculation: list[Speculation]
 
 
 def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratch: Path) -> Result:
     checkpoint = open_checkpoint(name)  # any download happens here, untimed
     on_gpu = setup.device != "cpu"
+    if checkpoint.quantised:  # no peer runs it
+        setup = replace(setup, peers=[peer for peer in setup.peers if peer == "monokernel-bf16"])
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(setup.device)
@@ -86,18 +96,26 @@ def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratc
         if max(setup.prompt_tokens) + max(setup.tokens, FOLLOW_UP_TOKENS + 1) > model.max_context:
             raise ValueError(f"the prompt and the reply need more than {label}'s context of {model.max_context}")
         trial = _Trial(checkpoint, model, setup, scratch)
-        ratio = trial.reference.ratio(model.logits(trial.checked_ids))
-        # An FP8 cache is allowed to cost accuracy, but not all of it.
-        if not (
-            ratio <= PROMISED_RATIO or (setup.kv_cache == "fp8" and ratio * trial.reference.bf16_error <= GROSS_ERROR)
-        ):
-            raise KernelError(f"{label}'s logits have {ratio:.2f} times the error of transformers in bfloat16")
+        errors = trial.check_logits(label)
         rows = [row for length in setup.prompt_tokens for row in trial.rows(length, bandwidth)]
-        errors = (ratio * trial.reference.bf16_error, trial.reference.bf16_error)
+        del trial
+        is_real = label not in SHAPES and model.tokenizer is not None
+        quality = _quality(checkpoint, model, setup) if is_real and _is_quantised(checkpoint, setup) else []
         weight_bytes = model.engine.target.weights.nbytes
-    del trial
     speculation = _speculation(checkpoint, setup) if setup.speculation or setup.draft else []
-    return Result(label, load_seconds, weight_bytes, peak, *errors, rows, speculation)
+    return Result(label, load_seconds, weight_bytes, peak, *errors, rows, quality, speculation)
+
+
+def _is_quantised(checkpoint: Checkpoint, setup: Setup) -> bool:
+    return bool(checkpoint.quantised) or setup.weights in ("fp8", "int4")
+
+
+def _quality(checkpoint: Checkpoint, model: Model, setup: Setup) -> list[Quality]:
+    if checkpoint.quantised and not setup.original:
+        return measure_quality(model, None)
+    source = open_checkpoint(setup.original) if setup.original else checkpoint
+    with _load(source, replace(setup, weights="auto", kv_cache="bf16")) as original:
+        return measure_quality(model, original)
 
 
 def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
@@ -106,7 +124,12 @@ def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None,
         from monokernel.backends.cuda import CudaBackend
 
         backend = CudaBackend(backend.device.index, **AMPERE)
-    return Model(checkpoint, backend, Storage(setup.weights == "auto", setup.kv_cache == "fp8", prefix_cache), draft)
+    return Model(
+        checkpoint,
+        backend,
+        Storage(setup.weights, setup.kv_cache == "fp8", prefix_cache, exact_head=setup.exact_head),
+        draft,
+    )
 
 
 def _speculation(checkpoint: Checkpoint, setup: Setup) -> list[Speculation]:
@@ -127,15 +150,34 @@ class _Trial:
         self._checkpoint, self._model, self._setup, self._scratch = checkpoint, model, setup, scratch
         self._random = random.Random(0)
         self.checked_ids = self._prompt(min(CHECKED_TOKENS, min(setup.prompt_tokens) + setup.tokens))
+        self._engines = {f"monokernel, {how}": self._decoder(model, options) for how, options in SAMPLERS.items()}
+        if "monokernel-bf16" in setup.peers:
+            plain = _load(checkpoint, replace(setup, weights="bf16"))
+            self._engines["monokernel-bf16"] = self._decoder(plain, SAMPLERS["greedy"])
+        if checkpoint.quantised:
+            return
         bf16, dtype = self._transformers(torch.bfloat16), checkpoint.tensors.dtype(checkpoint.description.embedding)
         self.reference = Reference.of(
             bf16 if dtype == torch.bfloat16 else self._transformers(dtype), bf16, self.checked_ids
         )
-        self._engines = {f"monokernel, {how}": self._decoder(options) for how, options in SAMPLERS.items()}
         if "transformers" in setup.peers:
             self._engines["transformers"] = transformers_peer.decoder(bf16)
         if "transformers-float32" in setup.peers:
             self._engines["transformers-float32"] = transformers_peer.decoder(self._transformers(torch.float32))
+
+    def check_logits(self, label: str) -> tuple[float, float | None]:
+        """Returns their error, and that of transformers in bfloat16 if it can run the same weights."""
+        logits, fp8_cache = self._model.logits(self.checked_ids), self._setup.kv_cache == "fp8"
+        if _is_quantised(self._checkpoint, self._setup):
+            error = relative_error(logits, self._model.engine.prefill_logits(self.checked_ids))
+            if not error <= (GROSS_ERROR if fp8_cache else ROUNDING_ERROR):
+                raise KernelError(f"{label}'s logits are {error:.0%} from float32 products of the same weights")
+            return error, None
+        ratio, bf16_error = self.reference.ratio(logits), self.reference.bf16_error
+        # An FP8 cache is allowed to cost accuracy, but not all of it.
+        if not (ratio <= PROMISED_RATIO or (fp8_cache and ratio * bf16_error <= GROSS_ERROR)):
+            raise KernelError(f"{label}'s logits have {ratio:.2f} times the error of transformers in bfloat16")
+        return ratio * bf16_error, bf16_error
 
     def rows(self, length: int, bandwidth: float | None) -> list[Row]:
         """Medians. The engines take turns, so a machine whose speed drifts is fair to all. Every prompt is new."""
@@ -161,10 +203,10 @@ class _Trial:
     def _transformers(self, dtype: torch.dtype) -> PreTrainedModel:
         return load_reference(self._checkpoint.files.folder, dtype, self._model.device)
 
-    def _decoder(self, options: dict[str, Any]) -> Decoder:
+    def _decoder(self, model: Model, options: dict[str, Any]) -> Decoder:
         def decode(prompt: list[int], tokens: int) -> Timing:
-            stats = self._model.generate(prompt, max_tokens=tokens, **PLAIN | options).stats
-            again = self._model.generate(prompt + self._prompt(FOLLOW_UP_TOKENS), max_tokens=1, **PLAIN | options).stats
+            stats = model.generate(prompt, max_tokens=tokens, **PLAIN | options).stats
+            again = model.generate(prompt + self._prompt(FOLLOW_UP_TOKENS), max_tokens=1, **PLAIN | options).stats
             return Timing(stats.tokens_per_second, stats.time_to_first_token, again.time_to_first_token)
 
         return decode
@@ -176,9 +218,12 @@ class _Trial:
         if "llama.cpp" in self._setup.peers:
             from monokernel.bench.llama_cpp_peer import LlamaCppDecoder
 
-            peers["llama.cpp"] = LlamaCppDecoder(self._checkpoint, self._scratch / f"{positions}.gguf", positions)
+            peers["llama.cpp"] = LlamaCppDecoder(
+                self._checkpoint, self._scratch / f"{positions}.gguf", positions, self._setup.weights
+            )
         for name, peer in peers.items():
-            if not (error := relative_error(peer.feed(self.checked_ids), self.reference.exact[-1])) <= GROSS_ERROR:
+            limit = GROSS_ERROR_IN_4_BITS if (name, self._setup.weights) == ("llama.cpp", "int4") else GROSS_ERROR
+            if not (error := relative_error(peer.feed(self.checked_ids), self.reference.exact[-1])) <= limit:
                 raise ValueError(f"the {name} peer's logits are {error:.0%} from float32, so it is not timed")
         return peers
 
@@ -189,5 +234,7 @@ class _Trial:
         )
         if engine not in PEERS:
             return weights.bytes_per_token + entries * (1 if weights.shape.fp8_cache else 2)
-        elements = entries + sum(outputs * inputs for outputs, inputs in model.linears().values())
-        return elements * (4 if engine == "transformers-float32" else 2)
+        elements = sum(outputs * inputs for outputs, inputs in model.linears().values())
+        if engine == "llama.cpp":
+            return 2 * entries + int(elements * {"int4": 4.5, "fp8": 8.5}.get(self._setup.weights, 16) / 8)
+        return (entries + elements) * (4 if engine == "transformers-float32" else 2)

@@ -17,7 +17,14 @@ endfunction()
 add_stage_tests(cpu CASES ${cases} OPTIONS -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_stage_tests(cpu_races CASES rows sampler stall OPTIONS -fsanitize=thread)
 # The AVX512-BF16 kernel's widths and order of sums, on any processor.
-add_stage_tests(cpu_pairs CASES qkv attention down head weights rows
+add_stage_tests(cpu_pairs CASES qkv attention down head weights codes rows
   OPTIONS -DMK_VECTOR_BYTES=64 -DMK_PAIRS_IN_SOFTWARE=true)
 add_stage_tests(nvidia CASES ${cases} SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=90)
 add_stage_tests(ampere CASES down head weights stop stall SOURCES emulator/machine.cpp OPTIONS -DMK_TEST_NVIDIA=80)
+
+# Every quantised format, with and without shuffled columns.
+set(products qkv output gate_up down head codes rows)
+set(formats -DMK_TEST_FORMATS=0b11111000)
+add_stage_tests(cpu_quantised CASES ${products} OPTIONS ${formats} -fsanitize=address)
+add_stage_tests(nvidia_quantised CASES ${products} SOURCES emulator/machine.cpp OPTIONS ${formats} -DMK_TEST_NVIDIA=90)
+add_stage_tests(ampere_quantised CASES qkv codes SOURCES emulator/machine.cpp OPTIONS ${formats} -DMK_TEST_NVIDIA=80)

@@ -6,6 +6,10 @@
 #include "host/pack.h"
 #include "kernel/launch.h"
 
+#ifndef MK_TEST_FORMATS
+#define MK_TEST_FORMATS 0b111
+#endif
+
 namespace mk {
 
 // No size fits a tile, a unit or a slot, and every optional stage is on.
@@ -25,7 +29,8 @@ constexpr Shape model_shape(Role = kTarget) {
           .biased = true,
           .float16_embedding = false,
           .fp8_cache = false,
-          .formats = 7};
+          .shuffled = true,
+          .formats = MK_TEST_FORMATS};
 }
 constexpr int kTestWorkers = 3;
 
@@ -47,7 +52,7 @@ constexpr Tuning tuning() {
           .residual_tiles = 3,
           .draft = false};
 }
-constexpr host::PairPosition kPairPosition = nvidia::pair_position;
+constexpr host::Layout kLayout{nvidia::code_position, nvidia::note_position};
 }  // namespace mk
 
 #include "platform/nvidia/entry.h"
@@ -78,7 +83,7 @@ inline void run_workers(const mk::Launch& launch, const std::function<void(mk::W
 #include "kernel/step.h"
 
 namespace mk {
-constexpr host::PairPosition kPairPosition = cpu::pair_position;
+constexpr host::Layout kLayout{cpu::code_position, cpu::note_position};
 }
 
 inline size_t cache_index(bool value, int position, int element) {

@@ -5,36 +5,13 @@
 #include <random>
 #include <vector>
 
-#include "platform.h"
+#include "matrix.h"
 
 namespace mk {
 
 using Vector = std::vector<double>;
 constexpr Shape kShape = model_shape();
 constexpr int kTestPages = 4;
-
-struct TestMatrix {
-  int columns = 0;
-  Format format = Format::kPacked;
-  std::vector<u16> bits;
-  std::vector<float> biases;
-  std::vector<Words> tiles;
-  std::vector<float> notes;
-
-  double weight(int output, int column) const {
-    const u16 value = bits[output * columns + column];
-    return format == Format::kFloat16 ? low_float16(value) : low_bf16(value);
-  }
-
-  Matrix pack() {
-    host::Source source{{}, columns, biases.data()};
-    for (size_t output = 0; output < biases.size(); ++output) source.outputs.push_back(&bits[output * columns]);
-    tiles.resize(host::tiles_bytes(biases.size(), columns, format) / sizeof(Words));
-    u8* bytes = reinterpret_cast<u8*>(tiles.data());
-    notes = host::pack(source, format, kPairPosition, bytes, 2).value();
-    return {bytes, notes.data(), int(biases.size()), format};
-  }
-};
 
 class Rig {
  public:
@@ -159,7 +136,7 @@ class Rig {
   }
 
  private:
-  // Layer 0 and the head are packed. Layer 1 has the two plain formats.
+  // Layer 0 and the head are packed, and layer 1 has the two plain formats. Or the quantised formats take turns.
   void fill(int place, Stage stage) {
     TestMatrix& matrix = matrices[place];
     matrix.columns = kShape.columns(stage);
@@ -168,6 +145,8 @@ class Rig {
     matrix.bits = random_bf16(matrix.biases.size() * matrix.columns, 1 / std::sqrt(matrix.columns));
     if (matrix.format == Format::kFloat16)
       for (u16& bits : matrix.bits) bits = (random() & 0x83ff) | random() % 13 << 10;
+    if (kShape.uses(Format::kInt4))
+      matrix.quantise(Format(int(Format::kFp8) + (place + place / 5) % 5), stage != kDown && place % 2 == 0, random);
     table[place] = matrix.pack();
   }
 

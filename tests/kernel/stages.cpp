@@ -79,16 +79,16 @@ struct CollectSink : Sink {
   void take(int row, int output, Quad y, int) const { outputs[(row * kShape.stream_width() + output) / 4] = y; }
 };
 
-// One-hot inputs read the weights back through the product, outliers included.
-void test_weights() {
-  Rig rig;
+std::vector<int> random_columns(Rig& rig, int count) {
+  const int width = kShape.columns(kDown);
+  std::vector<int> columns = {0, width - 1};
+  while (std::ssize(columns) < count) columns.push_back(rig.random() % width);
+  return columns;
+}
+
+// One-hot inputs read the down projections' weights back through the product.
+void read_back(Rig& rig, const std::vector<int>& columns) {
   TestMatrix* const down[] = {&rig.matrices[kShape.place(0, kDown)], &rig.matrices[kShape.place(1, kDown)]};
-  std::vector<int> columns;
-  for (int i = 0; i < 40; ++i) columns.push_back(i < 2 ? i * (down[0]->columns - 1) : rig.random() % down[0]->columns);
-  // Over 32 outliers in one tile, several in one output, and an output whose weights are all very large.
-  for (int i = 0; i < 100; ++i)
-    down[0]->bits[rig.random() % 24 * down[0]->columns + columns[i % 40]] = (rig.random() & 0x807f) | (1 + i) << 7;
-  for (int column = 0; column < down[0]->columns; ++column) down[0]->bits[30 * down[0]->columns + column] += 50 << 7;
   for (int layer = 0; layer < 2; ++layer) {
     std::fill(down[layer]->biases.begin(), down[layer]->biases.end(), 0.f);
     rig.table[kShape.place(layer, kDown)] = down[layer]->pack();
@@ -119,6 +119,25 @@ void test_weights() {
         expect(outputs[layer][i / 4][i % 4] ==
                    down[layer]->weight(i % kShape.stream_width(), columns[first + i / kShape.stream_width()]),
                "a weight came back changed");
+  }
+}
+
+void test_weights() {
+  Rig rig;
+  TestMatrix& down = rig.matrices[kShape.place(0, kDown)];
+  const std::vector<int> columns = random_columns(rig, 40);
+  // Over 32 outliers in one tile, several in one output, and an output whose weights are all very large.
+  for (int i = 0; i < 100; ++i)
+    down.bits[rig.random() % 24 * down.columns + columns[i % 40]] = (rig.random() & 0x807f) | (1 + i) << 7;
+  for (int column = 0; column < down.columns; ++column) down.bits[30 * down.columns + column] += 50 << 7;
+  read_back(rig, columns);
+}
+
+void test_codes() {
+  for (int format = int(Format::kFp8); format < kFormatCount; ++format) {
+    Rig rig;
+    rig.matrices[kShape.place(0, kDown)].quantise(Format(format), false, rig.random);
+    read_back(rig, random_columns(rig, 32));
   }
 }
 
@@ -298,6 +317,7 @@ const std::map<std::string, std::function<void()>> kTests = {
     {"down", [] { for_each_row([](Rig& rig, int row, int layer) { check_stream(rig, row, 2 * layer + 2); }); }},
     {"head", [] { for_each_row(check_head); }},
     {"weights", test_weights},
+    {"codes", test_codes},
     {"rows", test_rows},
     {"sampler", test_sampler},
     {"exponential", test_exponential},

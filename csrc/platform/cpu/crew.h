@@ -2,7 +2,7 @@
 #pragma once
 
 #include "platform/cpu/pieces.h"
-#include "platform/cpu/tile_product.h"
+#include "platform/cpu/unit.h"
 
 namespace mk {
 inline namespace MK_TARGET {
@@ -34,25 +34,34 @@ class Crew {
 
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
-    float values[kUnitColumns][kTileOutputs];
-    if (format == Format::kPacked) decode<Format::kPacked>(unit, values);
-    if (format == Format::kBf16) decode<Format::kBf16>(unit, values);
-    if (format == Format::kFloat16) decode<Format::kFloat16>(unit, values);
+    Decoded decoded;
+    with_format(format, [&]<Format kFormat>() { decode<kFormat>(unit, decoded); });
     for (int output = 0; output < kTileOutputs; ++output)
       for (int column = 0; column < kUnitColumns; column += 8)
-        visit(output, column, quad_of([&](int i) { return values[column + 2 * i][output]; }),
-              quad_of([&](int i) { return values[column + 2 * i + 1][output]; }));
+        visit(output, column, quad_of([&](int i) { return decoded.values[column + 2 * i][output]; }),
+              quad_of([&](int i) { return decoded.values[column + 2 * i + 1][output]; }),
+              decoded.scales[column / kHalfColumns][output]);
   }
 
  private:
+  struct Decoded {
+    float values[kUnitColumns][kTileOutputs];
+    float scales[2][kTileOutputs];
+  };
+
   template <Format kFormat>
-  static MK_INLINE void decode(const u8* unit, float (&values)[kUnitColumns][kTileOutputs]) {
-    for (int column = 0; column < kUnitColumns; column += 4) {
-      for (int vector = 0; vector < kLineVectors; ++vector) {
-        Bits pairs[2];
-        unpack_pairs<kFormat>(unit, column / kHalfColumns, column % kHalfColumns / 4, vector, pairs);
+  static void decode(const u8* unit, Decoded& to) {
+    for (int part = 0; part < 2 * kLineVectors; ++part) {
+      const int half = part / kLineVectors, vector = part % kLineVectors, output = vector * kVectorLanes;
+      const Group<kFormat> group(unit, half, vector);
+      store_floats(&to.scales[half][output], group.scale);
+      for (int step = 0; step < kHalfColumns / 4; ++step) {
+        Columns<kFormat> columns;
+        columns.load(unit, half, step, vector);
+        MK_UNROLL
         for (int i = 0; i < 4; ++i)
-          store_floats(&values[column + i][vector * kVectorLanes], widen<kFormat>(pairs[i / 2], i % 2));
+          store_floats(&to.values[half * kHalfColumns + 4 * step + i][output],
+                       is_int4(kFormat) ? columns.column(i) * int4_factor(i) + group.minus_zero : columns.column(i));
       }
     }
   }

@@ -6,12 +6,17 @@
 
 namespace mk::cpu {
 
-// Where columns 2 * pair and 2 * pair + 1 of an output go, counted in pairs. Four columns of all outputs are adjacent.
-// In a packed unit they are arranged so that interleaving bytes within 16-byte blocks puts the outputs in order.
-constexpr int pair_position(Format format, int output, int pair) {
-  const int within = format == Format::kPacked ? output / 4 * 8 + pair % 2 * 4 + output % 4 : pair % 2 * 16 + output;
-  return pair / 2 * 32 + within;
+// Where a weight goes, counted in weights. Four columns of all outputs are adjacent, and with 4 bits so are the four
+// that are half a unit on. In a packed unit, interleaving bytes within 16-byte blocks puts the outputs in order.
+constexpr int code_position(Format format, int output, int column) {
+  const int pair = column / 2 % 2, odd = column % 2;
+  if (code_bits(format) == 4) return column % 32 / 4 * 128 + output * 8 + column / 32 * 4 + column % 4;
+  if (code_bits(format) == 8) return column / 4 * 64 + output * 4 + odd * 2 + pair;
+  if (code_bits(format) == 12) return column / 4 * 64 + output / 4 * 16 + pair * 8 + output % 4 * 2 + odd;
+  return column / 4 * 64 + pair * 32 + output * 2 + odd;
 }
+
+constexpr int note_position(Format, int output, int group) { return group * kTileOutputs + output; }
 
 // Where elements 2 * pair and 2 * pair + 1 of a key or a value go in a block, counted in pairs. Keys are transposed.
 MK_INLINE constexpr int entry_position(int width, bool value, int position, int pair) {

@@ -1,4 +1,4 @@
-// A CPU worker's private memory: one product's input, in float32 and as it came.
+// A CPU worker's private memory: one product's input, in the forms that Inputs lists.
 #pragma once
 
 #include "kernel/launch.h"
@@ -12,6 +12,6 @@ MK_INLINE constexpr int input_count(const Launch& launch) {
   return kMaxRows * kUnitColumns * units;
 }
 
-MK_INLINE constexpr int scratch_floats(const Launch& launch) { return input_count(launch) / 2 * 3; }
+MK_INLINE constexpr int scratch_floats(const Launch& launch) { return 2 * input_count(launch); }
 
 }  // namespace mk::cpu

@@ -27,6 +27,22 @@ constexpr int kLineVectors = kLineBytes / kVectorBytes;
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Bits = u32 __attribute__((vector_size(kVectorBytes)));
 using Bytes = u8 __attribute__((vector_size(kVectorBytes)));
+using Ints = int __attribute__((vector_size(kVectorBytes)));
+using Shorts = short __attribute__((vector_size(kVectorBytes)));
+using LaneBytes = u8 __attribute__((vector_size(kVectorLanes)));
+
+MK_INLINE Floats to_floats(Bits small) { return __builtin_convertvector(Ints(small), Floats); }
+
+// table[index mod 8] in each lane.
+MK_INLINE Floats one_of_eight(const float (&table)[8], Bits index) {
+  Floats entries;
+  MK_UNROLL
+  for (int lane = 0; lane < kVectorLanes; ++lane) entries[lane] = table[lane % 8];
+  if constexpr (kVectorLanes >= 8)
+    return __builtin_shuffle(entries, index);
+  else
+    return __builtin_shuffle(entries, load_as<Floats>(table + 4), index);
+}
 
 MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {
 #if defined(__AVX512F__) && MK_VECTOR_BYTES == 64

@@ -24,7 +24,9 @@ struct Model : ModelBase {
 class Worker : public WorkerBase {
  public:
   MK_INLINE Worker(const Launch& launch, int index, float* scratch)
-      : WorkerBase(launch, index), inputs_{scratch, reinterpret_cast<u32*>(scratch + cpu::input_count(launch))} {}
+      : WorkerBase(launch, index),
+        inputs_{scratch, reinterpret_cast<u32*>(scratch + cpu::input_count(launch)),
+                scratch + cpu::input_count(launch) / 2 * 3} {}
 
   template <Role kRole>
   MK_INLINE Model model() const {
@@ -80,20 +82,38 @@ MK_INLINE u32 receive_word(Worker& worker, const u32* from) {
   return word;
 }
 
+// Widens one unit of inputs, for a matrix in this format.
+MK_INLINE void widen_inputs(Format format, Inputs x) {
+  MK_SIMD
+  for (int i = 0; i < kUnitColumns / 2; ++i)
+    x.floats[2 * i] = low_bf16(x.pairs[i]), x.floats[2 * i + 1] = high_bf16(x.pairs[i]);
+  if (!is_int4(format)) return;
+  for (int half = 0; half < 2; ++half)
+    x.totals[half] = fold<kHalfColumns>(x.floats + half * kHalfColumns, [](float a, float b) { return a + b; });
+  for (int first = 0; first < kUnitColumns; first += 4) {
+    MK_UNROLL
+    for (int i = 0; i < 4; ++i) x.floats[first + i] *= int4_factor(i);
+  }
+}
+
 // Copies one row of a stage's input into worker.inputs(). Returns its sum of squares, if it is the residual stream.
-inline float gather(Worker& worker, const Pass<Model>& pass, int layer, Stage stage, int row) {
+inline float gather(Worker& worker, const Pass<Model>& pass, int layer, Stage stage, const Matrix& matrix, int row) {
   const Shape& shape = pass.shape();
   const u32* box = pass.boxes.input(row, layer, stage);
   const int columns = shape.columns(stage);
+  const auto picked = [&](int column) {
+    const int source = matrix.sources()[column];
+    return receive_word(worker, box + source / 2) >> source % 2 * 16 & 0xffff;
+  };
   for (int first = 0; first < columns; first += kUnitColumns) {
-    const int at = Inputs::index(pass.rows, row, first), count = lesser(kUnitColumns, columns - first) / 2;
-    u32* __restrict pairs = worker.inputs().pairs + at / 2;
-    float* __restrict floats = worker.inputs().floats + at;
-    for (int i = 0; i < count; ++i) pairs[i] = receive_word(worker, box + first / 2 + i);
-    for (int i = count; i < kUnitColumns / 2; ++i) pairs[i] = 0;
-    MK_SIMD
-    for (int i = 0; i < kUnitColumns / 2; ++i)
-      floats[2 * i] = low_bf16(pairs[i]), floats[2 * i + 1] = high_bf16(pairs[i]);
+    const Inputs x = worker.inputs().from(Inputs::index(pass.rows, row, first));
+    const int count = lesser(kUnitColumns, columns - first) / 2;
+    if (matrix.shuffled)
+      for (int i = 0; i < count; ++i) x.pairs[i] = picked(first + 2 * i) | picked(first + 2 * i + 1) << 16;
+    else
+      for (int i = 0; i < count; ++i) x.pairs[i] = receive_word(worker, box + first / 2 + i);
+    for (int i = count; i < kUnitColumns / 2; ++i) x.pairs[i] = 0;
+    widen_inputs(matrix.format, x);
   }
   float squares = 0;
   if (reads_stream(stage))
@@ -126,7 +146,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model>& pass, int layer, const
     __builtin_prefetch(matrix.tiles + span.first * tile_bytes + ahead);
 
   float squares[kMaxRows];
-  for (int row = 0; row < pass.rows; ++row) squares[row] = gather(worker, pass, layer, kStage, row);
+  for (int row = 0; row < pass.rows; ++row) squares[row] = gather(worker, pass, layer, kStage, matrix, row);
   const TileProduct multiply = tile_product(matrix.format, pass.rows);
   for (int tile = span.first; tile < span.first + span.count; ++tile) {
     __builtin_prefetch(matrix.scales() + tile * kTileOutputs);

@@ -1,7 +1,7 @@
 // A block's threads and shared memory. The generated source defines model_shape(role) and tuning() first.
 #pragma once
 
-#include "platform/nvidia/lanes.h"
+#include "platform/nvidia/unit.h"
 
 #include "kernel/worker_base.h"
 
@@ -53,20 +53,35 @@ struct Locals {
   volatile u32 finished;
 };
 
-// A ring slot holds two units of one tile for each warp, or one where the ring would otherwise be too short.
+// The least or the most of a property over the formats in use.
+template <bool kMost, class Property>
+constexpr int over_formats(u32 formats, Property property) {
+  int found = kMost ? 0 : 1 << 30;
+  for (int format = 0; format < kFormatCount; ++format)
+    if (formats >> format & 1)
+      found = kMost ? greater(found, property(Format(format))) : lesser(found, property(Format(format)));
+  return found;
+}
+
+// A ring slot holds a few units of one tile for each warp: more of small ones, since a slot's cost is mostly its
+// waits, and half as many where the ring would otherwise be too short.
 constexpr int kRingBytes = tuning().shared_bytes - round_up(sizeof(Locals), 128);
-constexpr bool kAllPacked = kFormats == 1u << static_cast<int>(Format::kPacked);
-constexpr int kLargestUnitBytes = unit_bytes(kAllPacked ? Format::kPacked : Format::kBf16);
-constexpr int kWarpUnits = kRingBytes >= 3 * 2 * kWarps * kLargestUnitBytes ? 2 : 1;
-constexpr int kSlotUnits = kWarpUnits * kWarps;
-constexpr int kSlotBytes = kSlotUnits * kLargestUnitBytes;
+MK_INLINE constexpr int most_warp_units(Format format) { return code_bits(format) == 4 ? 4 : 2; }
+MK_INLINE constexpr int warp_units(Format format) {
+  return most_warp_units(format) >> (kRingBytes < 3 * kWarps * most_warp_units(format) * unit_bytes(format));
+}
+MK_INLINE constexpr int slot_units(Format format) { return kWarps * warp_units(format); }
+MK_INLINE constexpr int slot_bytes(Format format) { return slot_units(format) * unit_bytes(format); }
+constexpr int kSlotBytes = over_formats<true>(kFormats, slot_bytes);
 constexpr int kSlots = lesser(kMaxSlots, kRingBytes / kSlotBytes);
 static_assert(kSlots >= 3, "shared memory must hold a ring of three slots");
 
-// Slots requested and not yet arrived. Under about 48 KB starves the memory bus, and polls queue behind more. Most
-// tiles are as wide as the residual stream, and a tile's last slot may be part empty.
-constexpr int kTypicalSlotBytes =
-    model_shape(kTarget).units(kQkv) * kLargestUnitBytes / ceil_div(model_shape(kTarget).units(kQkv), kSlotUnits);
+// Most tiles have the narrowest format and are as wide as the residual stream. A tile's last slot may be part empty.
+constexpr int kTypicalSlotBytes = over_formats<false>(model_shape(kTarget).formats, [](Format format) {
+  const int units = model_shape(kTarget).units(kQkv);
+  return units * unit_bytes(format) / ceil_div(units, slot_units(format));
+});
+// Slots requested and not yet arrived. Under about 48 KB starves the memory bus, and polls queue behind more.
 constexpr int kInFlight = lesser(kSlots - 1, greater(2, (48 * 1024 + kTypicalSlotBytes / 2) / kTypicalSlotBytes));
 // Slots prefetched into L2 while the ring is full.
 constexpr int kPrefetched = tuning().bulk_copies ? 192 * 1024 / kSlotBytes : 0;

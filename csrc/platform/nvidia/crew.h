@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernel/chore.h"
-#include "platform/nvidia/lanes.h"
+#include "platform/nvidia/unit.h"
 
 namespace mk {
 
@@ -38,23 +38,29 @@ class Crew {
   MK_INLINE float sum(float part) const { return lane_sum<kLanes>(part); }
   MK_INLINE void synchronize() const { sync_warp(); }
 
-  // Calls visit(output, column, evens, odds) once for each eight columns of each output.
+  // Calls visit(output, column, evens, odds, group's scale) once for each eight columns of each output.
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
     with_format<kRole>(format, [&]<Format kFormat>() {
-      constexpr int kLoads = unit_loads(kFormat);
-      Words raw[kLoads];
-      MK_UNROLL
-      for (int i = 0; i < kLoads; ++i) raw[i] = load_constant4(unit + (i * kLanes + lane()) * sizeof(Words));
+      Unit<kFormat> mine;
+      mine.load(
+          unit, lane(), [](const Words* from) { return load_constant4(from); },
+          [](const u32* from) {
+            Words words{};
+            MK_UNROLL
+            for (int i = 0; i < Unit<kFormat>::kNoteWords; ++i) words[i] = load_constant(from + i);
+            return words;
+          });
       MK_UNROLL
       for (int part = 0; part < 4; ++part) {
         const int half = part / 2, side = part % 2;
-        const Words a = unit_operand<kFormat>(raw, 2 * half), b = unit_operand<kFormat>(raw, 2 * half + 1);
+        const Words a = mine.operand(2 * half), b = mine.operand(2 * half + 1);
         const Words pairs = {{a[side], a[2 + side], b[side], b[2 + side]}};
         constexpr bool kHalves = kFormat == Format::kFloat16;
         visit(lane() / 4 + 8 * side, 32 * half + lane() % 4 * 8,
               kHalves ? quad_of([&](int i) { return low_float16(pairs[i]); }) : evens(pairs),
-              kHalves ? quad_of([&](int i) { return high_float16(pairs[i]); }) : odds(pairs));
+              kHalves ? quad_of([&](int i) { return high_float16(pairs[i]); }) : odds(pairs),
+              mine.scale(2 * half, side));
       }
     });
   }

@@ -75,12 +75,10 @@ MK_INLINE float low_float16(u32 pair) {
 }
 MK_INLINE float high_float16(u32 pair) { return low_float16(pair >> 16); }
 
-// Two e4m3 codes, from the low half of a word. Their bits are those of bf16 values 2^120 times too small.
-MK_INLINE u32 e4m3_to_bf16(u32 codes) {
-  const u32 spread = __byte_perm(codes, 0, 0x1404);
-  u32 pair = (spread & 0x80008000u) | (spread >> 4 & 0x07f007f0u);
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80u), "r"(0x80008000u));  // sm_80 has no mul.bf16x2
-  return pair;
+// On two bf16 values. Subnormal numbers are kept.
+MK_INLINE u32 madd_bf16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 
 MK_INLINE u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
@@ -221,6 +219,12 @@ MK_INLINE bool barrier_passed(u64* barrier, u32 parity) {
 }
 
 MK_INLINE Words load_copied(const Words* shared) { return bit_cast<Words>(*reinterpret_cast<const uint4*>(shared)); }
+template <int kCount>
+MK_INLINE Words load_copied_words(const u32* shared) {
+  if constexpr (kCount == 4) return load_copied(reinterpret_cast<const Words*>(shared));
+  const uint2 two = kCount == 2 ? *reinterpret_cast<const uint2*>(shared) : uint2{*shared, 0};
+  return {{two.x, two.y}};
+}
 MK_INLINE void copy_async(Words* shared, const Words* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(from) : "memory");
 }

@@ -1,7 +1,7 @@
-// Groups of lanes, and how they lie over tiles and KV blocks. The generated source defines model_shape(role) first.
+// Groups of lanes, and how they lie over KV blocks. The generated source defines model_shape(role) first.
 #pragma once
 
-#include "platform/nvidia/intrinsics.h"
+#include "platform/nvidia/bf16.h"
 
 #include "kernel/kv_cache.h"
 #include "platform/nvidia/layout.h"
@@ -65,31 +65,6 @@ MK_INLINE Words load_piece(const Shape& shape, const u8* from, u64 policy) {
 
 MK_INLINE Words load_piece(const Shape& shape, const u8* block, bool value, int position, int piece) {
   return load_piece(shape, block + piece_offset(shape, value, position, piece), evict_first_policy());
-}
-
-// How many 16-byte loads a lane makes of a unit.
-MK_INLINE constexpr int unit_loads(Format format) { return unit_bytes(format) / sizeof(Words) / kLanes; }
-
-// The A operand of one of a unit's four steps, from the lane's loads. A float16 matrix's is still float16.
-template <Format kFormat>
-MK_INLINE Words unit_operand(const Words* raw, int step) {
-  if constexpr (kFormat != Format::kPacked) return raw[step];
-  const u32 first = raw[0][step], second = raw[1][step], high = raw[2][step];
-  const u32 first_high = high & kHighByteMask, second_high = rotate_left(high, 4) & kHighByteMask;
-  return {{permute_bytes(first, first_high, 0x5140), permute_bytes(first, first_high, 0x7362),
-           permute_bytes(second, second_high, 0x5140), permute_bytes(second, second_high, 0x7362)}};
-}
-
-// Calls body.template operator()<format>(). Only the formats that the model has are compiled.
-template <Role kRole, class Body>
-MK_INLINE void with_format(Format format, const Body& body) {
-  constexpr bool kPacked = model_shape(kRole).uses(Format::kPacked), kBf16 = model_shape(kRole).uses(Format::kBf16);
-  constexpr bool kFloat16 = model_shape(kRole).uses(Format::kFloat16);
-  if constexpr (kPacked)
-    if (format == Format::kPacked || !(kBf16 || kFloat16)) return body.template operator()<Format::kPacked>();
-  if constexpr (kBf16)
-    if (format == Format::kBf16 || !kFloat16) return body.template operator()<Format::kBf16>();
-  if constexpr (kFloat16) body.template operator()<Format::kFloat16>();
 }
 
 }  // namespace mk

@@ -27,6 +27,31 @@ MK_INLINE void multiply_step(Quad& sum, Words a, u32 b0, u32 b1) {
   }
 }
 
+// `x` is the unit's two vectors of inputs. A group's sum is scaled in float32.
+template <Format kFormat>
+MK_INLINE void multiply_unit(Quad (&sums)[2], const Unit<kFormat>& unit, const Words* x) {
+  constexpr int kGroups = Unit<kFormat>::kGroups;
+  Quad group{};
+  MK_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    multiply_step<kFormat>(kGroups ? group : sums[step % 2], unit.operand(step), x[step / 2][step % 2 * 2],
+                           x[step / 2][step % 2 * 2 + 1]);
+    if (kGroups == 0 || (step + 1) * kGroups % 4) continue;
+    const float first = unit.scale(step, 0), second = unit.scale(step, 1);
+    sums[0] = madd(group, Quad{{first, first, second, second}}, sums[0]), group = {};
+  }
+}
+
+// Waits until every live row of a mailbox is full.
+MK_INLINE void await_whole_input(Worker& worker, const auto& pass, int layer, Stage stage) {
+  const u32 vectors = pass.shape().columns(stage) / 8;
+  worker.each(pass.rows * vectors, [&](u32 i) {
+    Words got[1] = {{{kEmpty}}};
+    worker.watchdog.receive(got, [&](int) { return pass.boxes.input(i / vectors, layer, stage) + i % vectors * 4; });
+  });
+  worker.synchronize();
+}
+
 // A warp's columns of a stage's input, in registers. Above 4,096 columns they are fetched a chunk at a time.
 template <Role kRole, Stage kStage>
 class Operands {
@@ -35,8 +60,9 @@ class Operands {
   static constexpr int kUnits = model_shape(kRole).units(kStage);
   static constexpr int kChunks = ceil_div(kColumns, 4096);
 
-  // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros.
-  MK_INLINE Operands(Worker& worker, const u32* box, bool live) : worker_(worker), box_(box), live_(live) {}
+  // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros. `sources` may be null.
+  MK_INLINE Operands(Worker& worker, const u32* box, bool live, const u16* sources)
+      : worker_(worker), box_(box), live_(live), sources_(sources) {}
 
   // The first chunk of the residual stream brings its sums of squares along.
   template <bool kWithSquares>
@@ -55,7 +81,9 @@ class Operands {
     for (int i = 0; i < kVectors; ++i) {
       const bool exists = i >= kOperandVectors ? first_square + square(i) < kSquareWords
                                                : kWhole || first_column + column(i) < kColumns;
-      got[i] = live_ && exists ? peek4(address(i)) : Words{};
+      got[i] = !live_ || !exists                 ? Words{}
+               : sources_ && i < kOperandVectors ? pick(first_column + column(i))
+                                                 : peek4(address(i));
     }
     worker_.watchdog.receive(got, address);
     sync_warp();
@@ -73,38 +101,48 @@ class Operands {
 
   template <Format kFormat>
   MK_INLINE void multiply(Quad (&sums)[2], int chunk) const {
-    constexpr int kLoads = unit_loads(kFormat);
+    constexpr int kWarpUnits = warp_units(kFormat), kSlotUnits = slot_units(kFormat),
+                  kChunkSlots = ceil_div(kChunkUnits, kSlotUnits);
     MK_UNROLL
     for (int slot = 0; slot < kChunkSlots; ++slot) {
       const int units_left = kUnits - chunk * kChunkUnits - slot * kSlotUnits;
       if (kUnits % kChunkUnits != 0 && units_left <= 0) break;
-      const auto owned = [&](int u) {
-        if ((slot * kWarpUnits + u) * 2 >= kOperandVectors) return false;
-        return kUnits % kSlotUnits == 0 || u * kWarps + worker_.warp() < units_left;
-      };
-      const Words* tile = worker_.ring.acquire(worker_.watchdog, worker_.lane()) + worker_.lane();
-      Words raw[kWarpUnits][kLoads];
+      const u8* from = worker_.ring.acquire(worker_.watchdog, worker_.lane()) + worker_.warp() * unit_bytes(kFormat);
+      // A unit past the last has zeros on both sides, which is cheaper than a branch.
+      Unit<kFormat> units[kWarpUnits];
       MK_UNROLL
       for (int u = 0; u < kWarpUnits; ++u) {
-        MK_UNROLL
-        for (int i = 0; i < kLoads; ++i)
-          raw[u][i] = owned(u) ? load_copied(tile + ((u * kWarps + worker_.warp()) * kLoads + i) * kLanes) : Words{};
+        if ((slot * kWarpUnits + u) * 2 >= kOperandVectors) break;
+        if (kUnits % kSlotUnits == 0 || u * kWarps + worker_.warp() < units_left)
+          units[u].load(
+              from + u * kWarps * unit_bytes(kFormat), worker_.lane(), [](const Words* at) { return load_copied(at); },
+              [](const u32* at) { return load_copied_words<Unit<kFormat>::kNoteWords>(at); });
       }
-      // A unit past the last has zeros on both sides, which is cheaper than a branch.
       MK_UNROLL
-      for (int step = 0; step < 4 * kWarpUnits; ++step) {
-        const int vector = slot * 2 * kWarpUnits + step / 2;
-        if (vector >= kOperandVectors) break;
-        const Words& x = vectors_[vector];
-        multiply_step<kFormat>(sums[step % 2], unit_operand<kFormat>(raw[step / 4], step % 4), x[step % 2 * 2],
-                               x[step % 2 * 2 + 1]);
-      }
+      for (int u = 0; u < kWarpUnits; ++u)
+        if (const int vector = (slot * kWarpUnits + u) * 2; vector < kOperandVectors)
+          multiply_unit(sums, units[u], vectors_ + vector);
     }
   }
 
  private:
-  static constexpr int kChunkUnits = kChunks == 1 ? kUnits : round_up(ceil_div(kUnits, kChunks), kSlotUnits);
-  static constexpr int kChunkSlots = ceil_div(kChunkUnits, kSlotUnits);
+  // The columns of a shuffled matrix lie anywhere in the mailbox, which is known to be full.
+  MK_INLINE Words pick(int first_column) const {
+    const Words sources = load_constant4(sources_ + first_column);
+    Words picked;
+    MK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const u32 low = sources[i] & 0xffff, high = sources[i] >> 16;
+      picked[i] =
+          permute_bytes(peek(box_ + low / 2), peek(box_ + high / 2), 0x5410 + low % 2 * 0x22 + high % 2 * 0x2200);
+    }
+    return picked;
+  }
+
+  // Every format's slots must start where a chunk does.
+  static constexpr int kChunkUnits =
+      kChunks == 1 ? kUnits
+                   : round_up(ceil_div(kUnits, kChunks), over_formats<true>(model_shape(kRole).formats, slot_units));
   static constexpr int kOperandVectors = 2 * ceil_div(kChunkUnits, kWarps);
   static constexpr int kSquareWords = reads_stream(kStage) ? kColumns / kTileOutputs : 0;
   static constexpr int kSquareVectors = ceil_div(kSquareWords, kWarps * 4 * 4);
@@ -113,6 +151,7 @@ class Operands {
   Worker& worker_;
   const u32* box_;
   bool live_;
+  const u16* sources_;
   Words vectors_[kOperandVectors];
   float squares_ = 0;
 };
@@ -125,7 +164,10 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
   worker.enter(pass.place(layer, kStage));
   const Matrix& matrix = matrix_at(kRole, pass.shape().place(layer, kStage));
   const int lane_row = worker.lane() / 4, first_sum_row = worker.lane() % 4 * 2;
-  Operands<kRole, kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows);
+  // The packer puts the down projection's inputs in its order instead.
+  const bool shuffled = pass.shape().shuffled && kStage != kDown && matrix.shuffled;
+  Operands<kRole, kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows,
+                            shuffled ? matrix.sources() : nullptr);
 
   // A batch's scales are loaded ahead of the wait for its input, unless that input needs the registers. A matrix so
   // wide is bound by its bytes and not by the wait.
@@ -142,6 +184,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
     if (kLoadsEarly) load_finish();
   };
   open_batch();
+  if (shuffled) await_whole_input(worker, pass, layer, kStage);
   x.template gather<true>(0);
   const float squares = reads_stream(kStage) ? x.squares() : 0;
 

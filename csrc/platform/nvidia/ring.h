@@ -50,8 +50,13 @@ class StreamCursor {
     const Span span = shared().spans[role_][stage];
     if (span.count == 0) return;
     const Matrix& matrix = matrix_at(role_, place_);
-    slot_bytes_ = kSlotUnits * unit_bytes(matrix.format);
-    tile_left_ = tile_bytes_ = model_shape(role_).units(stage) * unit_bytes(matrix.format);
+    MK_UNROLL
+    for (int index = 0; index < kFormatCount; ++index) {
+      const Format format = Format(index);
+      if (kFormats >> index & 1 && (kFormats == 1u << index || format == matrix.format))
+        slot_bytes_ = slot_bytes(format), tile_bytes_ = model_shape(role_).units(stage) * unit_bytes(format);
+    }
+    tile_left_ = tile_bytes_;
     tiles_left_ = span.count;
     address_ = matrix.tiles + u64(span.first) * tile_bytes_;
   }
@@ -118,6 +123,7 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
       for (; left >= 8; left -= 8) copy(8);
       MK_KEEP_LOOP
       for (; left > 0; --left) copy(1);
+      if (lane * sizeof(Words) < next.bytes() % kWarpBytes) copy(1);
       arrive_after_copies(&s.full[write.slot]);
     }
     next.advance(), write.advance(), ++in_flight;
@@ -135,12 +141,12 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
 // slots are freed several at a time.
 class RingReader {
  public:
-  MK_INLINE const Words* acquire(Watchdog& watchdog, int lane) {
+  MK_INLINE const u8* acquire(Watchdog& watchdog, int lane) {
     if (held_ == kMostHeld) release(lane);
     const int slot = position_.slot;
     watchdog.wait([&] { return barrier_passed(&shared().full[slot], position_.phase); });
     position_.advance(), ++held_;
-    return shared().ring[slot];
+    return reinterpret_cast<const u8*>(shared().ring[slot]);
   }
 
   MK_INLINE void release(int lane) {

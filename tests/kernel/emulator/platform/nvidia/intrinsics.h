@@ -69,9 +69,8 @@ inline float low_float16(u32 pair) {
 }
 inline float high_float16(u32 pair) { return low_float16(pair >> 16); }
 
-inline u32 e4m3_to_bf16(u32 codes) {
-  const auto one = [](u32 code) { return 256 * low_float16((code & 0x80) << 8 | (code & 0x7f) << 7); };
-  return to_bf16(one(codes), one(codes >> 8));
+inline u32 madd_bf16(u32 a, u32 b, u32 c) {
+  return to_bf16(std::fma(low_bf16(a), low_bf16(b), low_bf16(c)), std::fma(high_bf16(a), high_bf16(b), high_bf16(c)));
 }
 
 inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
@@ -148,6 +147,13 @@ inline void relax(u32) { emulator::yield(); }
 inline Words load_copied(const Words* shared) {
   emulator::note_copied_load();
   return *shared;
+}
+template <int kCount>
+Words load_copied_words(const u32* shared) {
+  emulator::note_copied_load();
+  Words words{};
+  std::copy_n(aligned<4 * kCount>(shared), kCount, words.at);
+  return words;
 }
 inline u64 evict_first_policy() { return 0; }
 inline u64 evict_normal_policy() { return 0; }

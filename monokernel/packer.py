@@ -1,0 +1,201 @@
+"""Reads one of the kernel's matrices from a checkpoint, chooses its format, and packs it onto the device."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
+
+from monokernel import _core
+from monokernel._core import Format, Stage
+from monokernel.backends.base import Arena, Backend
+from monokernel.checkpoint import Checkpoint
+from monokernel.errors import CheckpointError, UnsupportedModelError
+from monokernel.memory import Storage
+from monokernel.projections import Projection, gate_up_order
+from monokernel.quantised import Quantised, kernel_format
+from monokernel.quantiser import balancing_factors, head_factors, quantise
+
+WANTED_FORMATS = {"auto": Format.PACKED, "bf16": Format.BF16, "fp8": Format.FP8, "int4": Format.INT4}
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    tiles: torch.Tensor
+    notes: torch.Tensor
+    outputs: int
+    format: Format
+    sources: torch.Tensor | None = None  # the input that each column multiplies, if they are not in order
+
+    def record(self) -> _core.Matrix:
+        return _core.Matrix(
+            tiles=self.tiles.data_ptr(),
+            notes=self.notes.data_ptr(),
+            outputs=self.outputs,
+            format=self.format,
+            shuffled=self.sources is not None,
+        )
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What a matrix needs of whoever produces its input."""
+
+    divisors: torch.Tensor | None = None
+    order: torch.Tensor | None = None
+
+
+def expected_format(checkpoint: Checkpoint, projection: Projection, storage: Storage) -> Format:
+    """From the files' headers. The weights themselves can still turn out to need 16 bits."""
+    if (format := _kept_format(checkpoint, projection, storage)) is not None:
+        return format
+    wanted = _wanted_format(projection, storage)
+    plain = [linear.weight for linear in projection.parts if linear not in checkpoint.quantised]
+    halves = any(checkpoint.tensors.dtype(name) == torch.float16 for name in plain)
+    return Format.FLOAT16 if halves and _core.code_bits(wanted) > 8 else wanted
+
+
+def _wanted_format(projection: Projection, storage: Storage) -> Format:
+    return Format.PACKED if storage.exact_head and projection.stage == Stage.HEAD else WANTED_FORMATS[storage.weights]
+
+
+def _kept_format(checkpoint: Checkpoint, projection: Projection, storage: Storage) -> Format | None:
+    """The format that holds the checkpoint's own codes, if there is one and it is no wider than was asked for."""
+    stored = [found for linear in projection.parts if (found := checkpoint.quantised.get(linear))]
+    if len(stored) < len(projection.parts) or len({one.code for one in stored}) > 1 or storage.weights == "bf16":
+        return None
+    if projection.stage == Stage.OUTPUT and checkpoint.description.head_dim % 8:
+        return None  # padding the heads would move columns out of their groups
+    format = kernel_format(stored[0].code, min(one.group for one in stored))
+    return format if _core.code_bits(format) <= _core.code_bits(_wanted_format(projection, storage)) else None
+
+
+class Packer:
+    def __init__(
+        self, checkpoint: Checkpoint, shape: _core.Shape, storage: Storage, backend: Backend, arena: Arena
+    ) -> None:
+        self._checkpoint, self._shape, self._storage, self._backend, self._arena = (
+            checkpoint,
+            shape,
+            storage,
+            backend,
+            arena,
+        )
+
+    def pack(self, projection: Projection, reader: Intake) -> tuple[PackedMatrix, Intake]:
+        """`reader` is what the down projection needs, if this is its gate and up projection."""
+        biases = self._biases(projection)
+        if reader.order is not None:
+            projection = replace(projection, order=gate_up_order(self._shape, reader.order.numpy()))
+        parts, intake = [], Intake()
+        if _kept_format(self._checkpoint, projection, self._storage) is not None:
+            parts = [self._checkpoint.quantised[linear].read() for linear in projection.parts]
+        if not parts or not all(map(parts[0].stacks_with, parts)):
+            plain, wanted = self._plain(projection), _wanted_format(projection, self._storage)
+            if _core.code_bits(wanted) > 8:
+                return self._pack_plain(plain, projection, biases), intake
+            intake = Intake(self._factors(plain, projection.stage) if wanted == Format.INT4 else None)
+            factors = torch.ones(plain[0].shape[1]) if intake.divisors is None else intake.divisors
+            parts = [quantise(part, wanted, factors) for part in plain]
+        for linear, part in zip(projection.parts, parts, strict=True):
+            if not part.scales.isfinite().all():
+                raise CheckpointError(f"{linear.module} has a NaN or an infinity")
+        if projection.stage == Stage.DOWN:
+            intake, parts = replace(intake, order=parts[0].sources), [replace(parts[0], sources=None)]
+        return self._pack_codes(parts, projection, biases, reader.divisors), intake
+
+    def _factors(self, parts: list[torch.Tensor], stage: Stage) -> torch.Tensor | None:
+        if stage == Stage.HEAD:
+            return head_factors(self._checkpoint.tensors[self._checkpoint.description.final_norm])
+        # Errors in the values cost more than those in the queries and the keys.
+        return None if stage == Stage.OUTPUT else balancing_factors(parts[-1:] if stage == Stage.QKV else parts)
+
+    def _plain(self, projection: Projection) -> list[torch.Tensor]:
+        """bf16, unless that would change a float16 value. Many float16 checkpoints were converted from bf16."""
+        tensors, quantised, shape = self._checkpoint.tensors, self._checkpoint.quantised, self._shape
+        stored = {linear: tensors[linear.weight] for linear in projection.parts if linear not in quantised}
+        dtype = torch.float16 if any(map(_needs_float16, stored.values())) else torch.bfloat16
+        if dtype == torch.float16 and any(part.dtype != dtype for part in stored.values()):
+            raise UnsupportedModelError("float16 and other types are mixed within one layer's projections")
+        parts = [
+            (stored[one] if one in stored else quantised[one].read().dequantised()).to(dtype)
+            for one in projection.parts
+        ]
+        if projection.stage == Stage.OUTPUT and shape.head_width != shape.head_dim:
+            return [
+                pad(parts[0].view(shape.hidden, shape.heads, -1), (0, shape.head_width - shape.head_dim)).flatten(1)
+            ]
+        return parts
+
+    def _biases(self, projection: Projection) -> torch.Tensor | None:
+        if not any(linear.biased for linear in projection.parts):
+            return None
+        tensors, sizes = self._checkpoint.tensors, self._checkpoint.description.linears()
+        return torch.cat(
+            [tensors[one.bias].float() if one.biased else torch.zeros(sizes[one][0]) for one in projection.parts]
+        )
+
+    def _pack_plain(
+        self, parts: list[torch.Tensor], projection: Projection, biases: torch.Tensor | None
+    ) -> PackedMatrix:
+        bits = [part.contiguous().view(torch.uint16).numpy() for part in parts]
+        plain = Format.FLOAT16 if parts[0].dtype == torch.float16 else Format.BF16
+        in_order = None if biases is None else _in_order(biases, projection)
+        for format in [Format.PACKED] * (self._storage.weights != "bf16" and plain == Format.BF16) + [plain]:
+            tiles = self._arena.stage(projection.tiles_bytes(self._shape, format))
+            notes = _core.pack(
+                bits, projection.order, in_order, format, self._backend.layout, tiles.numpy(), torch.get_num_threads()
+            )
+            if notes is not None:
+                return self._keep(tiles, notes, projection, format)
+        raise AssertionError("a plain format takes any matrix")
+
+    def _pack_codes(
+        self,
+        parts: list[Quantised],
+        projection: Projection,
+        biases: torch.Tensor | None,
+        up_divisors: torch.Tensor | None,
+    ) -> PackedMatrix:
+        format = kernel_format(parts[0].code, min(part.group for part in parts))
+        scales = torch.cat([part.scales[:, 0] if format == Format.FP8 else torch.ones(len(part)) for part in parts])
+        if up_divisors is not None:
+            scales[-len(up_divisors) :] /= up_divisors
+            if biases is not None:
+                biases[-len(up_divisors) :] /= up_divisors
+        sources = parts[0].sources
+        if sources is not None:
+            sources = torch.cat([sources, torch.arange(len(sources), self._shape.columns(projection.stage))])
+        tiles = self._arena.stage(projection.tiles_bytes(self._shape, format))
+        notes = _core.pack_codes(
+            [part.codes.numpy() for part in parts],
+            [part.notes(format) for part in parts],
+            projection.order,
+            _in_order(scales, projection),
+            None if biases is None else _in_order(biases, projection),
+            [] if sources is None else sources.tolist(),
+            format,
+            self._backend.layout,
+            tiles.numpy(),
+            torch.get_num_threads(),
+        )
+        matrix = self._keep(tiles, notes, projection, format)
+        return matrix if sources is None else replace(matrix, sources=sources.to(self._backend.device))
+
+    def _keep(
+        self, tiles: torch.Tensor, notes: NDArray[np.float32], projection: Projection, format: Format
+    ) -> PackedMatrix:
+        return PackedMatrix(
+            self._arena.keep(tiles), torch.from_numpy(notes).to(self._backend.device), len(projection.order), format
+        )
+
+
+def _in_order(values: torch.Tensor, projection: Projection) -> NDArray[np.float32]:
+    ordered: NDArray[np.float32] = pad(values, (0, 1)).numpy()[projection.order]  # -1 picks the zero at the end
+    return ordered
+
+
+def _needs_float16(part: torch.Tensor) -> bool:
+    # The first row nearly always settles it.
+    return part.dtype == torch.float16 and not all(torch.equal(x.bfloat16().half(), x) for x in (part[0], part))
