@@ -28,29 +28,33 @@ class Experience {
   Experience() = default;
 
   // Costs are in passes of one row through the target. Unless `timed`, they stay as they are given.
-  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed), last_kind_(0) {
+  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed) {
     for (int i = 0; i < kMaxRows; ++i) costs_[i] = 1 + i * row_cost, costs_[kMaxRows + i] = draft_cost * costs_[i];
     trust_model(), start_launch();
   }
 
   MK_INLINE float cost(Role role, int rows) const { return costs_[role * kMaxRows + rows - 1]; }
 
-  // A pass is compared with the one before it alone, so a machine or a context that slows down misleads nothing.
+  // A pass is compared only with the latest ones, so a machine or a context that slows down misleads nothing.
   MK_INLINE void time(Role role, int rows, u32 microseconds) {
-    const int kind = role * kMaxRows + rows - 1;
-    if (timed_ && last_microseconds_ && kind != last_kind_) {
-      const float surprise = microseconds * costs_[last_kind_] / (last_microseconds_ * costs_[kind]);
-      const float step = 1 + kTimingRate * (greater(0.7f, lesser(surprise, 1.3f)) - 1);
-      costs_[kind] *= step, costs_[last_kind_] /= step;
+    const Sample now{role * kMaxRows + rows - 1, microseconds}, same = latest_[role], target = latest_[kTarget];
+    if (timed_ && same.microseconds && same.kind != now.kind) {
+      const float step = correction(now, same);
+      rescale(same.kind, 1 / step), rescale(now.kind, step);
     }
-    last_kind_ = kind, last_microseconds_ = microseconds;
-    spent_ += costs_[kind];
+    if (timed_ && role == kDraft && target.microseconds) {
+      const float step = correction(now, target);
+      for (int i = kMaxRows; i < 2 * kMaxRows; ++i) costs_[i] *= step;
+    }
+    latest_[role] = now;
+    if (role == kTarget && idle_passes_ > 0) latest_[kDraft].microseconds = 0;
+    spent_ += costs_[now.kind];
     if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay;
     idle_passes_ = role == kDraft ? 0 : idle_passes_ + 1;
     if (idle_passes_ == kPatience) trust_model();
   }
   MK_INLINE void count_token() { ++tokens_; }
-  MK_INLINE void start_launch() { last_microseconds_ = 0, spent_ = 8 * costs_[0], tokens_ = 8; }
+  MK_INLINE void start_launch() { latest_[kTarget] = latest_[kDraft] = {}, spent_ = 8 * costs_[0], tokens_ = 8; }
 
   // What a token has cost of late, drafting included.
   MK_INLINE float pace() const { return spent_ / tokens_; }
@@ -72,6 +76,24 @@ class Experience {
   // A draft model that was given up gets a new trial after this many passes, which the trial slows by under 1%.
   static constexpr int kPatience = 4096;
 
+  struct Sample {
+    int kind;  // an index of costs_
+    u32 microseconds;
+  };
+
+  // A small step from the ratio that was expected towards the one that was seen.
+  MK_INLINE float correction(Sample now, Sample before) const {
+    const float surprise = now.microseconds * costs_[before.kind] / (before.microseconds * costs_[now.kind]);
+    return 1 + kTimingRate * (greater(0.7f, lesser(surprise, 1.3f)) - 1);
+  }
+
+  // More rows never cost less, which also corrects the numbers of rows that look too dear to be tried.
+  MK_INLINE void rescale(int kind, float factor) {
+    const float cost = costs_[kind] *= factor;
+    for (int first = kind / kMaxRows * kMaxRows, i = first; i < first + kMaxRows; ++i)
+      costs_[i] = i < kind ? lesser(costs_[i], cost) : greater(costs_[i], cost);
+  }
+
   MK_INLINE void trust_model() {
     agreement_ = 0.75f, trials_ = 6, idle_passes_ = 0;
     for (int kind = 0; kind < kModelKinds; ++kind) chances_[kind] = model_prior(kind);
@@ -85,8 +107,7 @@ class Experience {
   int trials_;
   int idle_passes_;
   bool timed_;
-  int last_kind_;
-  u32 last_microseconds_;
+  Sample latest_[kRoles];
 };
 
 }  // namespace mk
