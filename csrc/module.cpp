@@ -86,6 +86,7 @@ void bind_shape(py::module_& module) {
       .def_property_readonly("page_bytes", &Shape::page_bytes)
       .def_property_readonly("mailbox_words", [](const Shape& shape) { return Mailboxes(shape).total_words(); })
       .def_property_readonly("partial_words", [](const Shape& shape) { return partial_at(shape, shape.layers, 0, 0); })
+      .def_property_readonly("widest_input", &Mailboxes::widest_input)
       .def("place", &Shape::place)
       .def("columns", &Shape::columns)
       .def("outputs", &Shape::outputs);
@@ -108,7 +109,13 @@ void bind_launch(py::module_& module) {
   }
   {
     using Self = Instance;
-    Record<Self>(module, "Instance").FIELD(shape).FIELD(weights).FIELD(mailboxes).FIELD(partials).FIELD(residual);
+    Record<Self>(module, "Instance")
+        .FIELD(shape)
+        .FIELD(weights)
+        .FIELD(mailboxes)
+        .FIELD(partials)
+        .FIELD(residual)
+        .FIELD(reordered);
   }
   Record<Experience>(module, "Experience").def_static("initial", [](float row_cost, float draft_cost, bool timed) {
     return Experience(row_cost, draft_cost, timed);
@@ -160,7 +167,8 @@ void bind_launch(py::module_& module) {
         .FIELD(logits)
         .FIELD(logits_from)
         .FIELD(reply)
-        .FIELD(progress);
+        .FIELD(progress)
+        .FIELD(mask);
   }
   using Self = Launch;
   Record<Self>(module, "Launch")
@@ -227,6 +235,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("NOT_FINITE") = u32(kNotFinite);
   module.attr("STOPPED") = u32(kStopped);
   module.attr("YIELDED") = u32(kYielded);
+  module.attr("PAUSED") = u32(kPaused);
   module.attr("FINE") = u32(kFine);
   module.attr("DRAFT_PLACES") = kDraftPlaces;
   module.attr("OPENS_STEP") = kOpensStep;
@@ -235,6 +244,10 @@ PYBIND11_MODULE(_core, module) {
   module.attr("MAX_REQUESTS") = kMaxRequests;
 
   module.def("read_reply", read_reply, py::arg("reply").noconvert(), py::arg("first"), py::arg("polls"));
+  // Whoever sees this word also sees what the thread wrote before it.
+  module.def(
+      "post_word", [](Array<u32> words, u32 value) { post(words.mutable_data(0), value); },
+      py::arg("words").noconvert(), py::arg("value"));
   module.def("read_memory",
              [](const Array<u8>& data, int threads) { return host::read_memory(data.data(), data.size(), threads); });
   module.def("cpu_targets", host::cpu_targets);

@@ -18,7 +18,7 @@ from monokernel.errors import (
     UnsupportedModelError,
 )
 from monokernel.model import Model, load
-from monokernel.outputs import Chunk, Completion, Logprob, Stats
+from monokernel.outputs import Chunk, Completion, Logprob, Stats, ToolCall
 from monokernel.shortcut import generate, unload
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "PromptError",
     "QueueFullError",
     "Stats",
+    "ToolCall",
     "UnsupportedModelError",
     "generate",
     "load",

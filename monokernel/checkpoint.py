@@ -45,12 +45,13 @@ def describe(config: PreTrainedConfig) -> Description:
 def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     files = Files(name, revision)
     raw_config, config = _read_config(files)
+    quantization = formats.read_config(files, raw_config)
     description = describe(config)
     generation_config = files.read_json("generation_config.json") if files.has("generation_config.json") else {}
     tokenizer = _read_tokenizer(files, config)
-    tensors = Tensors(files)
+    tensors = Tensors(files, quantization.get("model_file_base_name") or "model")
     description = _tie(description, tensors.names)
-    quantised, unused = _check_tensors(description, tensors, raw_config.get("quantization_config"))
+    quantised, unused = _check_tensors(description, tensors, quantization)
     if unused:
         raise UnsupportedModelError(
             f"{files.name} has {len(unused)} tensors that a {config.model_type} model does not use, "
@@ -75,7 +76,7 @@ def open_draft(name: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
 
 
 def _check_tensors(
-    description: Description, tensors: Tensors, quantization: dict[str, Any] | None
+    description: Description, tensors: Tensors, quantization: dict[str, Any]
 ) -> tuple[dict[Linear, formats.Stored], set[str]]:
     """Returns the quantised modules, and the names of the tensors that nothing uses."""
     quantised, expected, unused = {}, description.tensor_shapes(), tensors.names
@@ -102,8 +103,6 @@ def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
         raise UnsupportedModelError(
             f"model_type {family!r} is not implemented{remote}; supported: {', '.join(families())}"
         )
-    if raw.get("quantization_config"):
-        formats.check_config(raw["quantization_config"])
     try:
         config = CONFIG_MAPPING[family].from_dict({name: raw[name] for name in raw if name != "quantization_config"})
     except Exception as error:  # transformers' validators share no narrower base

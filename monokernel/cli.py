@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 from monokernel.bench import command as bench
@@ -44,6 +45,14 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "draft": {"help": "a smaller model with the same tokenizer, to guess tokens ahead"},
     "revision": {"help": "a branch, tag or commit on the Hub"},
 }
+SERVE_FLAGS: dict[str, dict[str, Any]] = {
+    "host": {"default": "127.0.0.1", "help": "any but a loopback address needs --api-key or --no-api-key"},
+    "port": {"type": int, "default": 8000, "help": "default: 8000; 0 takes a free one"},
+    "api_key": {"help": "what clients must send; default: $MONOKERNEL_API_KEY"},
+    "no_api_key": {"action": "store_true", "help": "let anyone who can reach --host use the model"},
+    "allow_host": {"action": "append", "default": [], "help": "another name that clients call this server by"},
+    "max_queue": {"type": int, "default": 64, "help": "requests that may wait beside the 8 that run; default: 64"},
+}
 INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
@@ -81,6 +90,11 @@ def _parser() -> argparse.ArgumentParser:
     for command in (generate, chat):
         _add_flags(command, OPTION_FLAGS | LOAD_FLAGS)
 
+    serve = commands.add_parser("serve", help="serve the OpenAI and Anthropic APIs, and a playground")
+    serve.add_argument("model", help=MODEL_HELP)
+    _add_flags(serve, SERVE_FLAGS | LOAD_FLAGS)
+    serve.set_defaults(run=_serve)
+
     info = commands.add_parser("info", help="show the devices, the toolchain, and what would be chosen")
     info.set_defaults(run=lambda _: print(report()))
     benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
@@ -101,6 +115,14 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _load(arguments: argparse.Namespace) -> Model:
     return load(arguments.model, **{name: getattr(arguments, name) for name in LOAD_FLAGS})
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise ValueError("the server needs `pip install 'monokernel[server]'`")
+    from monokernel.server.run import serve
+
+    serve(lambda: _load(arguments), **{name: getattr(arguments, name) for name in SERVE_FLAGS})
 
 
 def _has_template(model: Model) -> bool:
@@ -148,6 +170,7 @@ def _print_reply(model: Model, prompt: Prompt, options: dict[str, Any], pieces: 
     """Appends to `pieces`, so that an interrupted reply is not lost."""
     for chunk in model.stream(prompt, **options):
         pieces.append(chunk.text)
+        print(chunk.reasoning, end="", flush=True, file=sys.stderr)
         print(chunk.text, end="", flush=True)
     print(flush=True)
     print(_summary(chunk.stats, model), file=sys.stderr)

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -35,9 +36,11 @@ class Engine:
         shapes = [checkpoint.description.shape() for checkpoint in checkpoints]
         for shape in shapes:
             shape.fp8_cache, shape.splits = storage.fp8_cache, backend.attention_splits(shape.kv_heads)
-        expected = sum(expected_bytes(checkpoint, storage) for checkpoint in checkpoints)
+        # A draft model's precision changes no token, and FP8 costs it almost no right guesses.
+        storages = [storage, storage if storage.weights == "int4" else replace(storage, weights="fp8")]
+        expected = sum(map(expected_bytes, checkpoints, storages))
         divide_memory(shapes, limit, expected, free, backend, storage)
-        weights = [Weights(one, backend, shape, storage) for one, shape in zip(checkpoints, shapes, strict=True)]
+        weights = [Weights(one, backend, shapes[index], storages[index]) for index, one in enumerate(checkpoints)]
         budget = divide_memory(shapes, limit, sum(one.nbytes for one in weights), free, backend, storage)
         self.max_context = budget.max_context
         if storage.max_context is None and self.max_context < limit:
@@ -65,6 +68,8 @@ class Engine:
             for reply in replies:
                 while not reply.exhausted:
                     if tokens := reply.read():
+                        if job.guide:
+                            job.guide.advance([token.id for token in tokens])
                         yield tokens
 
     def logits(self, tokens: list[int], skip: int = 0) -> torch.Tensor:

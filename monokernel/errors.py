@@ -17,6 +17,14 @@ class PromptError(MonokernelError, ValueError):
     """The prompt is empty, too long, or not something this model can read."""
 
 
+class ContextError(PromptError):
+    """The prompt is longer than the context."""
+
+    def __init__(self, message: str, length: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.length, self.limit = length, limit
+
+
 class DeviceError(MonokernelError, RuntimeError):
     """The device is absent or unsupported, or its compiler or driver failed."""
 

@@ -21,6 +21,8 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "quantize_config.json",
+    "quant_config.json",
     WEIGHTS_INDEX,
 ]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from monokernel.errors import CheckpointError, UnsupportedModelError
+from monokernel.files import Files
 from monokernel.quantised import FINEST_GROUP, WHOLE_ROW, Code, Quantised
 from monokernel.tensors import FLOATS, Tensors
 
@@ -15,7 +16,7 @@ METHODS = ("compressed-tensors", "fp8", "awq", "gptq")
 COMPRESSIONS = ("float-quantized", "naive-quantized", "pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
 GROUPS = [FINEST_GROUP << shift for shift in range(10)]
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight outputs
-MOST_SHUFFLED_COLUMNS = 2**16
+MOST_SHUFFLED_COLUMNS = 2**15
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,21 @@ class Stored:
     tensors: set[str]
 
 
-def check_config(config: Any) -> None:
-    """Refuses, by name, whatever in a quantization_config is not implemented."""
+def read_config(files: Files, model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The quantization_config, from wherever its exporter put it; empty if there is none."""
+    config = model_config.get("quantization_config") or model_config.get("compression_config")
+    if not config and files.has("quantize_config.json"):
+        config = {"quant_method": "gptq"} | files.read_json("quantize_config.json")
+    if not config and files.has("quant_config.json"):
+        older = files.read_json("quant_config.json")
+        config = {"quant_method": "awq", "bits": older.get("w_bit"), "group_size": older.get("q_group_size")} | older
+    if config:
+        _check_config(config)
+    return dict(config or {})
+
+
+def _check_config(config: Any) -> None:
+    """Refuses, by name, whatever is not implemented."""
     if not isinstance(config, Mapping):
         raise CheckpointError("quantization_config in config.json is not a JSON object")
     try:
@@ -55,10 +69,10 @@ def _constraints(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, tuple[An
     groups = (None, -1, *GROUPS)
     yield from of(config, quant_method=METHODS)
     if (method := config["quant_method"].lower()) == "fp8":
-        yield from of(config, fmt=(None, "e4m3"))
+        yield from of(config, fmt=(None, "e4m3"), weight_scale_semantics=(None,))
         yield from blocks("weight_block_size", config.get("weight_block_size"))
     elif method == "awq":
-        yield from of(config, bits=(4,), group_size=groups, zero_point=(None, True))
+        yield from of(config, bits=(4,), group_size=groups)
         yield from of(config, version=(None, "gemm"), format=(None, "gemm"))
     elif method == "gptq":
         yield from of(config, bits=(4,), group_size=groups, pack_dtype=(None, "int32"), is_marlin_format=(None, False))

@@ -27,6 +27,8 @@ class Instance:
         self._residual = torch.empty(
             _core.MAX_ROWS, self.shape.stream_width, dtype=torch.float32, device=backend.device
         )
+        words = self.shape.shuffled * backend.workers * _core.MAX_ROWS * self.shape.widest_input
+        self._reordered = torch.empty(words, dtype=torch.int32, device=backend.device)
         self.partials_are_empty = False  # every launch leaves them so, unless it stalls
 
     def record(self, positions: int) -> _core.Instance:
@@ -41,6 +43,7 @@ class Instance:
             mailboxes=self._mailboxes.data_ptr(),
             partials=self._partials.data_ptr(),
             residual=self._residual.data_ptr(),
+            reordered=self._reordered.data_ptr(),
         )
 
     def needs_prefill(self, lease: Lease, end: int) -> bool:

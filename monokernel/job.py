@@ -10,6 +10,7 @@ import torch
 
 from monokernel._core import Role
 from monokernel.flight import Reply
+from monokernel.guide import Guide
 from monokernel.kv_cache import Lease
 from monokernel.options import Settings
 
@@ -21,6 +22,7 @@ class Job:
     max_tokens: int = 0
     stop_tokens: Sequence[int] = ()
     prediction: Sequence[int] = ()
+    guide: Guide | None = None
     logits_from: int | None = None  # if set, the job wants the logits from this position on, and no tokens
 
     def __post_init__(self) -> None:
@@ -38,6 +40,7 @@ class Job:
         self.unread: deque[Reply] = deque()
         self.reader = threading.current_thread()
         self.waiting = False  # whether the reader is waiting for a launch
+        self.cancelled = False  # by a thread other than the reader
         self.gone = False  # whether the reader has left for good
         self.bell: SimpleQueue[None] = SimpleQueue()  # wakes the reader; a finaliser may ring it
 

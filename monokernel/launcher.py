@@ -83,7 +83,7 @@ class Launcher:
         sampling = self._sampling(job, addresses)
         job.reply = Reply(flight, len(job.tokens), end, sampling.reply_words)
         job.unread.append(job.reply)
-        flight.memory += [views, job.tensors, job.reply.memory]
+        flight.memory += [views, job.tensors, job.reply.memory, job.guide]
         request = _core.Request(
             sequences=[view.record for view in views],
             sampling=sampling,
@@ -95,6 +95,7 @@ class Launcher:
             stop_tokens=addresses["stop_tokens"],
             stop_count=len(job.stop_tokens),
             logits=addresses.get("logits", 0),
+            mask=job.guide.memory.data_ptr() if job.guide else 0,
             logits_from=job.logits_from or 0,
             **job.reply.request_fields(),
         )

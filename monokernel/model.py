@@ -4,21 +4,27 @@ import os
 import time
 from collections.abc import Generator
 from contextlib import closing
+from functools import cached_property
 from typing import Literal, Self, Unpack
 
 import torch
+from llguidance import LLTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from monokernel.backends import choose_backend
 from monokernel.backends.base import Backend
+from monokernel.chat import render_chat
 from monokernel.checkpoint import Checkpoint, open_checkpoint, open_draft
 from monokernel.engine import Engine
-from monokernel.errors import PromptError
+from monokernel.errors import ContextError, PromptError
+from monokernel.grammar import make_grammar
+from monokernel.guide import Guide, guide_tokens
 from monokernel.job import Job
 from monokernel.memory import Storage
 from monokernel.options import Options, Settings, check_options, is_integer, read_defaults
 from monokernel.outputs import Chunk, Completion
-from monokernel.prompts import Prompt, check_ids, encode, encode_prediction
+from monokernel.parser import TAGS, ReplyForm, ReplyParser
+from monokernel.prompts import Encoder, Prompt, check_ids, encode_prediction, is_chat
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
@@ -71,10 +77,12 @@ class Model:
     ) -> None:
         self.name, self.device, self.tokenizer = checkpoint.files.name, backend.device, checkpoint.tokenizer
         self._defaults = read_defaults(checkpoint.generation_config)
-        self._vocabulary, self._eos = checkpoint.description.vocabulary, checkpoint.eos_token_ids
+        self._vocabulary = checkpoint.description.vocabulary
+        self._eos = sorted(token for token in checkpoint.eos_token_ids if 0 <= token < self._vocabulary)
         choosable = self._vocabulary
         if self.tokenizer is not None:
-            self._special = special_ids(self.tokenizer)
+            self._special, self._encoder = special_ids(self.tokenizer), Encoder(self.tokenizer, storage.prefix_cache)
+            self._tags = {token for text, token in self.tokenizer.get_added_vocab().items() if text in TAGS}
             choosable = min(choosable, max(self.tokenizer.get_vocab().values()) + 1)
         self._engine: Engine | None = Engine([checkpoint, *filter(None, [draft])], backend, storage, choosable)
         self.max_context = self._engine.max_context
@@ -86,24 +94,46 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
         """Like generate(), in chunks as the tokens arrive. Leaving the loop cancels the request."""
-        started, engine = time.perf_counter(), self.engine
-        settings = Settings(**self._defaults | check_options(options))
-        if settings.stop and self.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer, and this checkpoint has none")
-        for name in ("stop_token_ids", "logit_bias"):
-            if (largest := max(getattr(settings, name), default=0)) >= self._vocabulary:
-                raise ValueError(f"{name} has the id {largest}, outside the vocabulary of {self._vocabulary}")
-        ids = check_ids(encode(prompt, self.tokenizer, settings.chat_template_kwargs), self._vocabulary)
+        return self.prepare(prompt, **options)[1]
+
+    def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> tuple[Job, Generator[Chunk, None, None]]:
+        """Checks a request and starts nothing. For the server; not part of the stable interface."""
+        started, engine, given = time.perf_counter(), self.engine, check_options(options)
+        if "json_schema" in given:
+            given.setdefault("stop", ())
+        settings = Settings(**self._defaults | given)
+        self._check_settings(settings)
+        ids, form = self.encode(prompt, settings)
         self._check_length(ids, room=1)
 
-        eos = [token for token in self._eos if 0 <= token < self._vocabulary and not settings.ignore_eos]
+        grammar = None if self.tokenizer is None else make_grammar(form, settings.json_schema, self.tokenizer)
+        eos = self._eos if grammar or not settings.ignore_eos else []
+        guide = Guide(self._guide_tokens, grammar, engine.backend, len(ids)) if grammar else None
         max_tokens = min(settings.max_tokens or self.max_context, self.max_context - len(ids))
+        prediction = encode_prediction(settings.prediction, self.tokenizer, self._vocabulary)[: self.max_context]
+        job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}), prediction, guide)
         text = None
         if self.tokenizer is not None:
-            text = ReplyText(Detokenizer(self.tokenizer, self._special, ids, isinstance(prompt, str)), settings.stop)
-        prediction = encode_prediction(settings.prediction, self.tokenizer, self._vocabulary)[: self.max_context]
-        job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}), prediction)
-        return chunks(job, engine.generate(job), text, started)
+            hidden = self._special - self._tags if form.is_parsed else self._special
+            text = ReplyText(Detokenizer(self.tokenizer, hidden, ids, isinstance(prompt, str)), settings.stop)
+        return job, chunks(job, engine.generate(job), text, started, ReplyParser(form) if form.is_parsed else None)
+
+    def encode(self, prompt: Prompt, settings: Settings) -> tuple[list[int], ReplyForm]:
+        """The prompt's ids, and what its reply may hold. Not part of the stable interface."""
+        form = ReplyForm()
+        if not is_chat(prompt):
+            for name in ("chat_template_kwargs", "tools"):
+                if getattr(settings, name):
+                    raise ValueError(f"{name} needs a prompt of chat messages")
+        if is_chat(prompt) or isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise PromptError("this checkpoint has no tokenizer.json, so the prompt must be token ids")
+            if isinstance(prompt, str):
+                prompt = self._encoder.raw(prompt)
+            else:
+                text, form = render_chat(prompt, self.tokenizer, settings)
+                prompt = self._encoder.rendered(text)
+        return check_ids(prompt, self._vocabulary), form
 
     def logits(self, token_ids: Prompt) -> torch.Tensor:
         """float32 [len(token_ids), vocabulary] on the model's device, from the decode kernel."""
@@ -130,7 +160,24 @@ class Model:
             raise ValueError("the model is closed")
         return self._engine
 
+    @cached_property
+    def _guide_tokens(self) -> LLTokenizer:
+        assert self.tokenizer is not None
+        return guide_tokens(self.tokenizer, self._vocabulary, self._eos)
+
+    def _check_settings(self, settings: Settings) -> None:
+        if (settings.stop or settings.json_schema is not None) and self.tokenizer is None:
+            raise ValueError("stop strings and json_schema need a tokenizer, and this checkpoint has none")
+        if settings.json_schema is not None and (settings.stop or settings.stop_token_ids):
+            raise ValueError("json_schema cannot have stop or stop_token_ids, which would cut the JSON short")
+        if settings.tool_choice not in ("auto", "none") and not settings.tools:
+            raise ValueError("tool_choice asks for a call, and there are no tools")
+        for name in ("stop_token_ids", "logit_bias"):
+            if (largest := max(getattr(settings, name), default=0)) >= self._vocabulary:
+                raise ValueError(f"{name} has the id {largest}, outside the vocabulary of {self._vocabulary}")
+
     def _check_length(self, ids: list[int], room: int) -> None:
         if len(ids) + room > self.max_context:
             reply = ", the reply included" if room else ""
-            raise PromptError(f"the prompt has {len(ids)} tokens, and the context holds {self.max_context}{reply}")
+            message = f"the prompt has {len(ids)} tokens, and the context holds {self.max_context}{reply}"
+            raise ContextError(message, len(ids), self.max_context - room)

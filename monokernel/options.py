@@ -1,6 +1,7 @@
 """A request's options: their names, their checks and their defaults."""
 
 import numbers
+import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     speculate: bool | None
     prediction: str | Sequence[int] | Array | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -54,6 +58,9 @@ class Settings:
     ignore_eos: bool = False
     speculate: bool = True
     prediction: str | Sequence[int] | Array = ()
+    json_schema: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -103,6 +110,17 @@ RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
         lambda v: isinstance(v, str | list | tuple | range) or hasattr(v, "tolist"),
         lambda v: v,
     ),
+    "json_schema": ("a mapping", lambda v: isinstance(v, Mapping), dict),
+    "tools": (
+        "a list of mappings",
+        lambda v: isinstance(v, list | tuple) and all(isinstance(t, Mapping) for t in v),
+        tuple,
+    ),
+    "tool_choice": (
+        '"auto", "none", "required" or a mapping that names a function',
+        lambda v: isinstance(v, Mapping) or (isinstance(v, str) and v in ("auto", "none", "required")),
+        lambda v: v,
+    ),
     "chat_template_kwargs": ("a mapping", lambda v: isinstance(v, Mapping), dict),
 }
 LISTS = ("stop", "stop_token_ids")
@@ -131,7 +149,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         wanted, valid, convert = RULES[name]
         value = _listed(given) if name in LISTS else given
         if not valid(value):
-            raise ValueError(f"{name} must be {wanted}, not {given!r}")
+            raise ValueError(f"{name} must be {wanted}, not {reprlib.repr(given)}")
         checked[name] = convert(value)
     return checked
 

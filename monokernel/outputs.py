@@ -1,9 +1,10 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from secrets import token_hex
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,22 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{token_hex(12)}", compare=False)
+
+
+@dataclass(frozen=True)
 class _Output:
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None
     stats: Stats
+    reasoning: str = field(default="", kw_only=True)
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
+    stop_string: str | None = field(default=None, kw_only=True)
+    """The one that ended the reply, if any did."""
 
     def __str__(self) -> str:
         return self.text

@@ -1,14 +1,19 @@
 """Turns a prompt, in any of its forms, into token ids."""
 
+import re
+import threading
 from array import array
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any, Protocol
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from monokernel.errors import PromptError, one_line
+from monokernel.errors import PromptError
+
+REMEMBERED_CHARACTERS = 2_000_000
 
 
 class Array(Protocol):
@@ -18,23 +23,53 @@ class Array(Protocol):
 Prompt = str | Sequence[int] | Array | Sequence[Mapping[str, Any]]
 
 
-def encode(prompt: Prompt, tokenizer: PreTrainedTokenizerBase | None, template_kwargs: Mapping[str, Any]) -> Prompt:
-    """Ids pass through, for check_ids()."""
-    is_chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-    if template_kwargs and not is_chat:
-        raise ValueError("chat_template_kwargs needs a prompt of chat messages")
-    if not (is_chat or isinstance(prompt, str)):
-        return prompt
-    if tokenizer is None:
-        raise PromptError("this checkpoint has no tokenizer.json, so the prompt must be token ids")
-    text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer, template_kwargs)
-    if not text:
-        raise PromptError("the prompt is empty")
-    _check_unicode(text, "prompt")
-    # A template writes its own special tokens, and so may a user: there is never a second BOS.
-    has_specials = is_chat or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=not has_specials, verbose=False)
-    return ids
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+class Encoder:
+    """Tokenises text, and remembers the parts of recent conversations so that only what is new takes time.
+
+    A tokenizer splits at its special tokens before anything else, so a text can be cut in front of any of them.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, remembers: bool) -> None:
+        self._tokenizer = tokenizer
+        added = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
+        marks = [token.content for token in added if not (token.lstrip or token.single_word or token.normalized)]
+        self._marks = re.compile("|".join(map(re.escape, marks))) if marks and remembers else None
+        self._parts: OrderedDict[str, list[int]] = OrderedDict()
+        self._characters = 0
+        self._lock = threading.Lock()
+
+    def raw(self, text: str) -> list[int]:
+        """A user may write the BOS token: there is never a second."""
+        has_specials = bool(self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
+        return self._encode(text, add_special_tokens=not has_specials)
+
+    def rendered(self, text: str) -> list[int]:
+        """A template writes its own special tokens."""
+        if self._marks is None:
+            return self._encode(text, add_special_tokens=False)
+        cuts = [0, *(mark.start() for mark in self._marks.finditer(text, 1)), len(text)]
+        return list(chain.from_iterable(self._part(text[start:end]) for start, end in pairwise(cuts)))
+
+    def _part(self, text: str) -> list[int]:
+        ids = self._parts.get(text) or self._encode(text, add_special_tokens=False)
+        with self._lock:
+            self._characters += 0 if text in self._parts else len(text)
+            self._parts[text] = ids
+            self._parts.move_to_end(text)
+            while self._characters > REMEMBERED_CHARACTERS:
+                self._characters -= len(self._parts.popitem(last=False)[0])
+        return ids
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not text:
+            raise PromptError("the prompt is empty")
+        _check_unicode(text, "prompt")
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return ids
 
 
 def encode_prediction(prediction: Any, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int) -> list[int]:
@@ -75,31 +110,3 @@ def _check_unicode(text: str, name: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise PromptError(f"the {name} is not valid Unicode: {error}") from error
-
-
-def _render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> str:
-    if not tokenizer.chat_template:
-        raise PromptError("this model has no chat template; give the prompt as a string")
-    messages = [_plain_message(index, message) for index, message in enumerate(messages)]
-    continues = template_kwargs.get("continue_final_message")
-    arguments = {"add_generation_prompt": not continues, **template_kwargs, "tokenize": False}
-    try:
-        return str(tokenizer.apply_chat_template(messages, **arguments))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
-
-
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    """Templates render a missing field as nothing and a list as its repr, without complaint."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f"message {index} must be a mapping with a role and a content")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list | tuple) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise PromptError(f"the content of message {index} must be a string, or a list of text parts")
-    return {**message, "content": content}

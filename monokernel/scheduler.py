@@ -8,7 +8,9 @@ import math
 import threading
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from queue import Empty
 
@@ -31,6 +33,7 @@ TOKENS_PER_LAUNCH = 2048
 MOST_UNREAD = 8
 # After a chunk of prefill, the other requests have the device for this share of the time that it took.
 DECODE_SHARE = 0.5
+NEEDS_READER = (_core.FINE, _core.PAUSED)
 LONGEST_NAP = 0.1  # seconds; no bell rings when a stream that nobody reads gives up its seat
 
 
@@ -59,6 +62,13 @@ class Scheduler:
                     return
         finally:
             self._leave(job)
+
+    def cancel(self, job: Job) -> None:
+        """For any thread. The job's reader gets a CancelledError, whether it is queued, in prefill or decoding."""
+        job.cancelled = True
+        if job.reply and job.reply.verdict is None:
+            job.reply.flight.ask_to_yield()
+        job.bell.put(None)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -99,7 +109,7 @@ class Scheduler:
         try:
             while True:
                 with self._lock:
-                    self._check_open()
+                    self._check_wanted(job)
                     nap = 0.0 if job.unread or job.error else self._advance(job)
                     if job.unread:
                         job.launches += 1
@@ -150,7 +160,9 @@ class Scheduler:
             seated = [other for other in seated if not other.error]
             if job in seated and (instance := self._prefiller(job)) and self._may_prefill(seated):
                 start = time.monotonic()
-                instance.prefill(job.tokens, job.leases[instance.role], job.prefill_end, self._check_open)
+                instance.prefill(
+                    job.tokens, job.leases[instance.role], job.prefill_end, partial(self._check_wanted, job)
+                )
                 self._next_chunk_at = start + (time.monotonic() - start) * (1 + DECODE_SHARE)
             self._launch([other for other in seated if not self._prefiller(other)])
         return 0.0
@@ -220,7 +232,7 @@ class Scheduler:
         if self._flight.requests:
             self._launcher.launch(self._flight)
         for job in jobs:
-            if job.gone or self._closed:  # since the turn began
+            if job.gone or job.cancelled or self._closed:  # since the turn began
                 self._flight.ask_to_yield()
             elif job.waiting:
                 job.bell.put(None)
@@ -259,6 +271,11 @@ class Scheduler:
         elif _failed(reply):
             job.error = reply.flight.error(verdict, [instance.shape.layers for instance in self._instances])
 
+    def _check_wanted(self, job: Job) -> None:
+        self._check_open()
+        if job.cancelled:
+            raise CancelledError
+
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the model is closed")
@@ -283,6 +300,6 @@ def _failed(reply: Reply) -> bool:
 
 
 def _wants_seat(job: Job) -> bool:
-    if job.gone or job.error or (job.reply and job.ends_with(job.reply)):
+    if job.gone or job.cancelled or job.error or (job.reply and job.ends_with(job.reply)):
         return False
-    return job.waiting or job.reply is None or (not job.reply.fulfilled and len(job.unread) < MOST_UNREAD)
+    return job.waiting or job.reply is None or (job.reply.verdict not in NEEDS_READER and len(job.unread) < MOST_UNREAD)

@@ -1,20 +1,24 @@
 """Turns the engine's tokens into chunks, and chunks into a completion."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
 from monokernel.flight import Token
 from monokernel.job import Job
 from monokernel.outputs import Chunk, Completion, FinishReason, Logprob, Stats
+from monokernel.parser import Parts, ReplyParser
 from monokernel.text import ReplyText
 
 Arrivals = Generator[list[Token], None, None]
 
 
-def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float) -> Generator[Chunk, None, None]:
+def chunks(
+    job: Job, arrivals: Arrivals, text: ReplyText | None, started: float, parser: ReplyParser | None = None
+) -> Generator[Chunk, None, None]:
     count, steps, first_count, first, last = 0, 0, 0, 0.0, 0.0
 
     def rate() -> float:
@@ -34,7 +38,17 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
             tokens_per_second=rate(),
         )
         logprobs = None if job.settings.logprobs is None else list(map(_logprob, tokens))
-        return Chunk(new_text, [token.id for token in tokens], logprobs, stats, finish_reason)
+        parts = parser.add(new_text, finish_reason) if parser else Parts(text=new_text)
+        return Chunk(
+            parts.text,
+            [token.id for token in tokens],
+            logprobs,
+            stats,
+            "tool_calls" if finish_reason == "stop" and parser and parser.has_calls else finish_reason,
+            reasoning=parts.reasoning,
+            tool_calls=parts.calls,
+            stop_string=text.stop_string if text else None,
+        )
 
     stopped = False
     with closing(arrivals):
@@ -55,17 +69,20 @@ def chunks(job: Job, arrivals: Arrivals, text: ReplyText | None, started: float)
     yield chunk(new_text, tokens, "stop" if stopped or (text and text.stopped) else "length")
 
 
-def collect(stream: Iterable[Chunk]) -> Completion:
-    parts = list(stream)
+def merge(parts: Sequence[Chunk]) -> Chunk:
     last = parts[-1]
-    assert last.finish_reason is not None
-    return Completion(
-        "".join(part.text for part in parts),
-        [token for part in parts for token in part.token_ids],
-        None if last.logprobs is None else [entry for part in parts for entry in part.logprobs or ()],
-        last.stats,
-        last.finish_reason,
+    return replace(
+        last,
+        text="".join(part.text for part in parts),
+        token_ids=[token for part in parts for token in part.token_ids],
+        logprobs=None if last.logprobs is None else [entry for part in parts for entry in part.logprobs or ()],
+        reasoning="".join(part.reasoning for part in parts),
+        tool_calls=[call for part in parts for call in part.tool_calls],
     )
+
+
+def collect(stream: Iterable[Chunk]) -> Completion:
+    return Completion(**vars(merge(list(stream))))
 
 
 def _logprob(token: Token) -> Logprob:

@@ -17,18 +17,22 @@ FLOATS = tuple(DTYPES)
 class Tensors:
     """Where there is an index, it alone says which file holds which tensor."""
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, files: Files, base_name: str = "model") -> None:
+        """AutoGPTQ gives a single file another `base_name`, though people often rename it."""
+        self._files, single = files, SINGLE_FILE
         index = self._read_index() if files.has(WEIGHTS_INDEX) else None
         names = [SINGLE_FILE] if index is None else sorted(set(index.values()))
         files.fetch(names)
-        if index is None and not files.has(SINGLE_FILE):
+        if index is None and not files.has(single):
+            names = [single := PurePath(f"{base_name}.safetensors").name]
+            files.fetch(names)
+        if index is None and not files.has(single):
             raise CheckpointError(
                 f"{files.name} has no {SINGLE_FILE} and no {WEIGHTS_INDEX}; pickle (.bin) and GGUF weights are not read"
             )
         self._shards = {name: self._open(name) for name in names}
         stored = {name: set(shard.keys()) for name, shard in self._shards.items()}
-        self._homes = dict.fromkeys(stored[SINGLE_FILE], SINGLE_FILE) if index is None else index
+        self._homes = dict.fromkeys(stored[single], single) if index is None else index
         for tensor, home in self._homes.items():
             if tensor not in stored[home]:
                 raise CheckpointError(f"{home} of {files.name} lacks {tensor}, which the index puts there")

@@ -63,6 +63,7 @@ class ReplyText:
         self._detokenizer, self._stops = detokenizer, tuple(stops)
         self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
         self.stopped = False
+        self.stop_string: str | None = None
 
     def add_all(self, tokens: Sequence[int]) -> tuple[str, int]:
         """Returns the new text, and how many of the tokens came up to a stop."""
@@ -91,7 +92,7 @@ class ReplyText:
         tails = [(at, self._text(at, specials)) for at in starts for specials in (True, False)]
         for at, tail in tails:
             if tail.startswith(self._stops):
-                self.stopped = True
+                self.stopped, self.stop_string = True, next(filter(tail.startswith, self._stops))
                 return self._release(at)
         undecided = (at for at, tail in tails if tail and any(stop.startswith(tail) for stop in self._stops))
         return self._release(next(undecided, len(self._held)))

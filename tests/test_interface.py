@@ -13,11 +13,15 @@ from checkpoints import random_ids
 
 import monokernel
 from monokernel import DeviceError, PromptError
-from monokernel.prompts import encode
+from monokernel.options import Settings
 
 IDS = random_ids(9)
 CHAT = [{"role": "user", "content": "hello"}]
 ENDLESS = {"ignore_eos": True}
+
+
+def encode(model, prompt, **template_kwargs):
+    return model.encode(prompt, Settings(chat_template_kwargs=template_kwargs))[0]
 
 
 def test_a_128_token_reply_is_one_launch(fast_backend, load_on, chat_folder):
@@ -46,14 +50,14 @@ def test_forms_of_token_ids(model, form):
 
 @pytest.mark.parametrize("prompt", ["hello", "<s>hello", CHAT])
 def test_exactly_one_bos(model, prompt):
-    ids = encode(prompt, model.tokenizer, {})
+    ids = encode(model, prompt)
     assert ids[0] == model.tokenizer.bos_token_id not in ids[1:]
     assert model.generate(prompt, max_tokens=1).stats.prompt_tokens == len(ids)
 
 
 def test_content_in_parts(model):
     parts = [{"role": "user", "content": [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]}]
-    assert encode(parts, model.tokenizer, {}) == encode(CHAT, model.tokenizer, {})
+    assert encode(model, parts) == encode(model, CHAT)
 
 
 def test_a_prompt_that_ends_in_a_replacement_character(model):
@@ -93,7 +97,7 @@ def test_exit_while_a_daemon_thread_generates(chat_folder):
 
 
 def test_chat_template_kwargs(model):
-    assert model.tokenizer.decode(encode(CHAT, model.tokenizer, {"hint": " the"})).endswith("assistant: the")
+    assert model.tokenizer.decode(encode(model, CHAT, hint=" the")).endswith("assistant: the")
     plain = model.generate(CHAT, max_tokens=1).stats.prompt_tokens
     assert model.generate(CHAT, max_tokens=1, chat_template_kwargs={"hint": " the"}).stats.prompt_tokens == plain + 1
 

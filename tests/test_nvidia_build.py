@@ -49,6 +49,8 @@ def test_no_spills(names, target, fields, monkeypatch):
     for shape in shapes:
         for field, value in ({"formats": PACKED, "splits": card.attention_splits(shape.kv_heads)} | fields).items():
             setattr(shape, field, value)
+    for draft in shapes[1:]:
+        draft.formats = FP8
     source = kernel_source(
         shapes, [torch.from_numpy(make_plan(shape, card.multiprocessors, True)) for shape in shapes], card
     )

@@ -1,5 +1,6 @@
 """Quantised checkpoints run unconverted: the kernel holds the weights that their own library reads."""
 
+import shutil
 from functools import cache
 
 import pytest
@@ -190,6 +191,22 @@ def test_subnormal_codes_survive_torchs_flush_setting(folders):
 DOWN = "model.layers.0.mlp.down_proj"
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "settings", "weights"),
+    [
+        ("fp8-channel", "config.json", {"compression_config": FORMATS["fp8-channel"][0]}, "model"),
+        ("gptq-128", "quantize_config.json", {"bits": 4, "group_size": 128, "model_file_base_name": "4bit"}, "4bit"),
+        ("awq-64", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "model"),
+    ],
+)
+def test_where_older_exporters_put_their_settings(folders, tmp_path, name, file, settings, weights):
+    folder = shutil.copytree(folders(name)[0], tmp_path / "older")
+    edit_json(folder / "config.json", quantization_config=...)
+    edit_json(folder / file, **settings)
+    (folder / "model.safetensors").rename(folder / f"{weights}.safetensors")
+    assert_accurate(monokernel.load(folder), folders(name)[1])
+
+
 def test_what_exporters_add_is_accepted(tmp_path):
     original = write_model(tmp_path / "original", mlp_bias=False)
     extras = {"gptq-128": {f"{DOWN}.bias": torch.zeros(72)}, "fp8-tensor": {f"{DOWN}.input_scale": torch.ones(1)}}
@@ -256,7 +273,7 @@ AWQ = FORMATS["awq-64"][0]
         ({"quant_method": "bitsandbytes"}, "quant_method='bitsandbytes'"),
         ({"load_in_4bit": True}, "quant_method=None"),
         (AWQ | {"version": "gemv"}, "version='gemv'"),
-        (AWQ | {"zero_point": False}, "zero_point=False"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics="),
         (AWQ | {"group_size": 96}, "group_size=96"),
         (GPTQ | {"bits": 8}, "bits=8"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),

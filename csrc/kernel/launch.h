@@ -28,6 +28,7 @@ struct Instance {
   u32* mailboxes;  // kEmpty at launch
   u32* partials;   // the same
   Quad* residual;  // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
+  u32* reordered;  // [worker][kMaxRows][Mailboxes::widest_input()], if Shape::shuffled
 };
 
 // The first three are kEmpty at launch.
@@ -86,6 +87,10 @@ struct Request {
   // Host memory, kEmpty at launch.
   u32* reply;     // Sampling::reply_words() for each token, then kReplyEnd | the verdict
   u32* progress;  // [kRoles]: `computed` when the request left
+
+  // Host memory, or null: a position, then a bit for each token that may stand there. The host replaces both once it
+  // has read the token.
+  const u32* mask;
 };
 
 struct Launch {
@@ -104,6 +109,7 @@ enum Verdict : u32 {
   kStalled = 0,
   kNotFinite = 2,  // plus the place that first produced a NaN or an infinity; the embedding is place -1
   kStopped = 1 << 28,
+  kPaused,  // its mask was late
   kYielded,
   kFine,
 };

@@ -27,6 +27,11 @@ class Mailboxes {
   }
   static MK_INLINE constexpr int squares_at(const Shape& shape) { return shape.stream_width() / 2; }
 
+  // In words, of those that a shuffled matrix can read.
+  static MK_INLINE constexpr int widest_input(const Shape& shape) {
+    return greater(input_words(shape, kQkv), input_words(shape, kOutput));
+  }
+
  private:
   static constexpr int kLineWords = 32;
 

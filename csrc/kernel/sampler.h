@@ -101,6 +101,7 @@ struct Logits {
   Span span;  // the worker's share
   int choosable;
   int position;
+  const u32* allowed = nullptr;  // a bit for each token, in host memory
 
   // Calls visit(first token, four values) over the worker's share of `array`.
   template <class Visit>
@@ -115,6 +116,11 @@ struct Logits {
     return quad_of([&](int i) { return token + i < choosable ? four[i] : minus_infinity(); });
   }
 };
+
+MK_INLINE Quad masked(const Logits& logits, int token, Quad scores) {
+  const u32 bits = logits.allowed ? peek_host(logits.allowed + token / 32) >> token % 32 : ~0u;
+  return quad_of([&](int i) { return bits >> i & 1 ? scores[i] : minus_infinity(); });
+}
 
 MK_INLINE Logits logits_of(Worker& worker, const auto& model, int row) {
   const Run& run = worker.schedule().run_of(row);
@@ -218,7 +224,7 @@ MK_LARGE Choice sample(Worker& worker, const Logits& logits) {
   Choice choice;
   if (speaks(worker)) choice.microseconds = lesser(microseconds() - worker.schedule().started, kEmpty - 1);
   logits.scan(worker, logits.values, [&](int token, Quad four) {
-    const Quad scores = logits.without_padding(token, scored(sampling, token, four));
+    const Quad scores = masked(logits, token, logits.without_padding(token, scored(sampling, token, four)));
     choice.draw.enter(sampling, logits.position, token, scores);
     if (!filters(sampling)) return;
     store4(worker.launch.workspace.scores + token, bit_cast<Words>(scores));

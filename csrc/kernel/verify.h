@@ -43,6 +43,29 @@ MK_INLINE void append(Worker& worker, int index, const Logits& logits, int token
   if (seat.length == request.end) dismiss(worker, index, kFine);
 }
 
+// For a mask that is late. The last token's row will be run again: in the next step, or if the request `leaves`, once
+// the host is ready.
+MK_INLINE void stop_short(Worker& worker, int index, bool leaves) {
+  amend(worker, [&](Schedule& schedule) {
+    Seat& seat = schedule.seats[index];
+    seat.computed[kTarget] = seat.length - 1, seat.computed[kDraft] = lesser(seat.computed[kDraft], seat.length - 1);
+    if (leaves) dismiss(worker, index, kPaused);
+  });
+}
+
+// The one wait for the host. Before a step's first token the host has had a whole pass, and a longer wait is better
+// than a wasted one. Between tokens, the wait must not cost more than the next step would.
+MK_INLINE bool await_mask(Worker& worker, const Request& request, u32 position, u32 pass_microseconds) {
+  constexpr u32 kLongestWait = 20'000;
+  Census ready;
+  if (speaks(worker)) {
+    const u32 start = microseconds(), patience = pass_microseconds ? pass_microseconds / 2 : kLongestWait;
+    for (u32 spins = 1; !(ready.counts[0] = peek_host(request.mask) == position); relax(++spins))
+      if (microseconds() - start > patience) break;
+  }
+  return vote(worker, ready).counts[0] && !worker.failing();
+}
+
 // Returns how long the pass took.
 MK_INLINE u32 verify(Worker& worker, const Run& run) {
   const Request& request = worker.launch.requests[run.request];
@@ -50,7 +73,14 @@ MK_INLINE u32 verify(Worker& worker, const Run& run) {
   const int first = run.first_row + seat.length - 1 - run.start, guesses = run.first_row + run.rows - 1 - first;
   u32 microseconds = 0;
   for (int depth = 0;; ++depth) {
-    const Logits logits = logits_of(worker, worker.model<kTarget>(), first + depth);
+    Logits logits = logits_of(worker, worker.model<kTarget>(), first + depth);
+    if (request.mask) {
+      logits.allowed = request.mask + 1;
+      if (!await_mask(worker, request, seat.length, microseconds)) {
+        if (!worker.failing()) stop_short(worker, run.request, depth == 0);
+        break;
+      }
+    }
     const Choice choice = sample(worker, logits);
     if (depth == 0) microseconds = choice.microseconds;
     if (worker.failing()) break;

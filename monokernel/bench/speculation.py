@@ -12,8 +12,8 @@ from monokernel._core import MAX_REQUESTS, MAX_ROWS
 from monokernel.bench.timing import PLAIN
 from monokernel.errors import KernelError
 from monokernel.model import Model
+from monokernel.options import Settings
 from monokernel.outputs import Completion
-from monokernel.prompts import check_ids, encode
 
 # So hot that no reply repeats itself or its prompt, whatever the weights: only a prediction can then be right.
 HOT = PLAIN | {"temperature": 10}
@@ -60,7 +60,7 @@ def natural(models: dict[str, Model], workload: str, prompts: Sequence[str], tok
     replies: dict[str, list[Completion]] = {}
     baseline_steps = 0
     for prompt in prompts:
-        ids = check_ids(encode([{"role": "user", "content": prompt}], model.tokenizer, {}), 2**31)
+        ids = model.encode([{"role": "user", "content": prompt}], Settings())[0]
         ways = {"none": model.generate(ids, **options)}
         if len(ways["none"].token_ids) < 2 or loops(ways["none"].token_ids):
             continue

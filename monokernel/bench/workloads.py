@@ -41,19 +41,19 @@ SUMMARIES = [
     "for", "id-classes", "nonlocal", "power", "raise", "slicings",
 ]  # fmt: skip
 CHAT = [
-    "Why is the ocean salty?",
-    "How can I get better at chess?",
-    "What happened during the Industrial Revolution?",
-    "My houseplant's leaves are turning yellow. What should I check?",
-    "Explain how vaccines work.",
-    "Write a short poem about autumn rain.",
-    "Is it better to rent or to buy a home?",
-    "How do airplanes stay in the air?",
-    "Suggest a vegetarian dinner that takes half an hour.",
-    "What is the difference between weather and climate?",
-    "Help me write a message to thank a neighbour for watering my garden.",
-    "Why do we dream?",
-    "What is a black hole?",
+    "How do earthquakes happen?",
+    "How can I learn a new language faster?",
+    "Who were the Vikings?",
+    "My laptop has become slow. What can I do?",
+    "Explain how the heart works.",
+    "Write a short birthday message for my grandmother.",
+    "Should I learn the guitar or the piano first?",
+    "How does a refrigerator keep food cold?",
+    "Suggest a simple breakfast that has a lot of protein.",
+    "What is the difference between a stock and a bond?",
+    "Help me write an email asking for a day off.",
+    "Why do leaves change colour in autumn?",
+    "What is the greenhouse effect?",
 ]
 SUMMARISED_CHARACTERS = 1800
 

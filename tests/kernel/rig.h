@@ -69,7 +69,8 @@ class Rig {
     alarm[0] = alarm[1] = kEmpty;
     const Weights weights{table.data(), plan.data(),       embedding.data(),
                           gains.data(), head_gains.data(), windowed.data()};
-    launch.instances[kTarget] = {kShape, weights, mailboxes_.data(), partials.data(), residual_.data()};
+    launch.instances[kTarget] = {kShape,          weights,          mailboxes_.data(),
+                                 partials.data(), residual_.data(), reordered_.data()};
     launch.workspace = {ballots_.data(), &alarm[0],   &alarm[1], &scores_[kShape.outputs(kHead)],
                         scores_.data(),  &experience_};
     request = {.sequences = {{pages_, turns.data()}},
@@ -155,6 +156,7 @@ class Rig {
   std::vector<u32> ballots_;
   std::vector<float> scores_ = std::vector<float>((kMaxRows + 1) * kShape.outputs(kHead));
   std::vector<Quad> residual_ = std::vector<Quad>(kMaxRows * kShape.stream_width() / 4);
+  std::vector<u32> reordered_ = std::vector<u32>(kTestWorkers * kMaxRows * Mailboxes::widest_input(kShape));
   u8* pages_[kTestPages];
   u32 yield_ = kEmpty;
   u32 progress_[kRoles];

@@ -66,9 +66,13 @@ constexpr int over_formats(u32 formats, Property property) {
 // A ring slot holds a few units of one tile for each warp: more of small ones, since a slot's cost is mostly its
 // waits, and half as many where the ring would otherwise be too short.
 constexpr int kRingBytes = tuning().shared_bytes - round_up(sizeof(Locals), 128);
-MK_INLINE constexpr int most_warp_units(Format format) { return code_bits(format) == 4 ? 4 : 2; }
+MK_INLINE constexpr int most_warp_units(Format format) {
+  // A 16-bit head must not set the size of the slots that quantised layers fill.
+  return code_bits(format) == 4 ? 4 : is_plain(format) && kFormats >> int(Format::kFp8) ? 1 : 2;
+}
 MK_INLINE constexpr int warp_units(Format format) {
-  return most_warp_units(format) >> (kRingBytes < 3 * kWarps * most_warp_units(format) * unit_bytes(format));
+  return greater(1,
+                 most_warp_units(format) >> (kRingBytes < 3 * kWarps * most_warp_units(format) * unit_bytes(format)));
 }
 MK_INLINE constexpr int slot_units(Format format) { return kWarps * warp_units(format); }
 MK_INLINE constexpr int slot_bytes(Format format) { return slot_units(format) * unit_bytes(format); }

@@ -42,12 +42,28 @@ MK_INLINE void multiply_unit(Quad (&sums)[2], const Unit<kFormat>& unit, const W
   }
 }
 
-// Waits until every live row of a mailbox is full.
-MK_INLINE void await_whole_input(Worker& worker, const auto& pass, int layer, Stage stage) {
-  const u32 vectors = pass.shape().columns(stage) / 8;
-  worker.each(pass.rows * vectors, [&](u32 i) {
-    Words got[1] = {{{kEmpty}}};
-    worker.watchdog.receive(got, [&](int) { return pass.boxes.input(i / vectors, layer, stage) + i % vectors * 4; });
+// Copies a stage's input into the block's own memory, in the order of a shuffled matrix's columns.
+MK_INLINE void reorder_input(Worker& worker, const auto& pass, int layer, Stage stage, const u16* sources, u32* to) {
+  const u32 vectors = pass.shape().columns(stage) / 8, row_words = Mailboxes::widest_input(pass.shape());
+  const u32 squares = reads_stream(stage) ? pass.shape().stream_width() / kTileOutputs / 4 : 0;
+  worker.each(pass.rows * (vectors + squares), [&](u32 item) {
+    const u32 row = item / (vectors + squares), vector = item % (vectors + squares);
+    const u32* box = pass.boxes.input(row, layer, stage);
+    // The sums of squares that follow the columns stay where they are.
+    const u32 first = 0x10001 * 8 * vector + 0x10000;
+    const Words pairs = vector < vectors ? load_constant4(sources + 8 * vector)
+                                         : Words{{first, first + 0x20002, first + 0x40004, first + 0x60006}};
+    Words low = empty_words(), high = empty_words();
+    worker.watchdog.wait([&] {
+      MK_UNROLL
+      for (int i = 0; i < 4; ++i)
+        low[i] = peek(box + (pairs[i] & 0xffff) / 2), high[i] = peek(box + (pairs[i] >> 16) / 2);
+      return greater(largest(low), largest(high)) != kEmpty;
+    });
+    MK_UNROLL
+    for (int i = 0; i < 4; ++i)
+      low[i] = permute_bytes(low[i], high[i], 0x5410 + pairs[i] % 2 * 0x22 + (pairs[i] >> 16) % 2 * 0x2200);
+    post4(to + row * row_words + 4 * vector, low);
   });
   worker.synchronize();
 }
@@ -60,9 +76,8 @@ class Operands {
   static constexpr int kUnits = model_shape(kRole).units(kStage);
   static constexpr int kChunks = ceil_div(kColumns, 4096);
 
-  // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros. `sources` may be null.
-  MK_INLINE Operands(Worker& worker, const u32* box, bool live, const u16* sources)
-      : worker_(worker), box_(box), live_(live), sources_(sources) {}
+  // `box` is the mailbox of this lane's row. A lane whose row is not `live` holds zeros.
+  MK_INLINE Operands(Worker& worker, const u32* box, bool live) : worker_(worker), box_(box), live_(live) {}
 
   // The first chunk of the residual stream brings its sums of squares along.
   template <bool kWithSquares>
@@ -81,9 +96,7 @@ class Operands {
     for (int i = 0; i < kVectors; ++i) {
       const bool exists = i >= kOperandVectors ? first_square + square(i) < kSquareWords
                                                : kWhole || first_column + column(i) < kColumns;
-      got[i] = !live_ || !exists                 ? Words{}
-               : sources_ && i < kOperandVectors ? pick(first_column + column(i))
-                                                 : peek4(address(i));
+      got[i] = live_ && exists ? peek4(address(i)) : Words{};
     }
     worker_.watchdog.receive(got, address);
     sync_warp();
@@ -126,19 +139,6 @@ class Operands {
   }
 
  private:
-  // The columns of a shuffled matrix lie anywhere in the mailbox, which is known to be full.
-  MK_INLINE Words pick(int first_column) const {
-    const Words sources = load_constant4(sources_ + first_column);
-    Words picked;
-    MK_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const u32 low = sources[i] & 0xffff, high = sources[i] >> 16;
-      picked[i] =
-          permute_bytes(peek(box_ + low / 2), peek(box_ + high / 2), 0x5410 + low % 2 * 0x22 + high % 2 * 0x2200);
-    }
-    return picked;
-  }
-
   // Every format's slots must start where a chunk does.
   static constexpr int kChunkUnits =
       kChunks == 1 ? kUnits
@@ -151,7 +151,6 @@ class Operands {
   Worker& worker_;
   const u32* box_;
   bool live_;
-  const u16* sources_;
   Words vectors_[kOperandVectors];
   float squares_ = 0;
 };
@@ -166,8 +165,11 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
   const int lane_row = worker.lane() / 4, first_sum_row = worker.lane() % 4 * 2;
   // The packer puts the down projection's inputs in its order instead.
   const bool shuffled = pass.shape().shuffled && kStage != kDown && matrix.shuffled;
-  Operands<kRole, kStage> x(worker, pass.boxes.input(lane_row, layer, kStage), lane_row < pass.rows,
-                            shuffled ? matrix.sources() : nullptr);
+  constexpr int kRowWords = Mailboxes::widest_input(model_shape(kRole));
+  u32* const reordered = pass.instance.reordered + worker.index * kMaxRows * kRowWords;
+  Operands<kRole, kStage> x(worker,
+                            shuffled ? reordered + lane_row * kRowWords : pass.boxes.input(lane_row, layer, kStage),
+                            lane_row < pass.rows);
 
   // A batch's scales are loaded ahead of the wait for its input, unless that input needs the registers. A matrix so
   // wide is bound by its bytes and not by the wait.
@@ -184,7 +186,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
     if (kLoadsEarly) load_finish();
   };
   open_batch();
-  if (shuffled) await_whole_input(worker, pass, layer, kStage);
+  if (shuffled) reorder_input(worker, pass, layer, kStage, matrix.sources(), reordered);
   x.template gather<true>(0);
   const float squares = reads_stream(kStage) ? x.squares() : 0;
 

@@ -1,0 +1,75 @@
+"""The grammar, in llguidance's Lark, of a reply that must be JSON or must call a tool."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm, parameter_types
+
+MOST_SCHEMA_BYTES = 2**20
+# With free white space, a small model can write it for ever.
+LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+ANYTHING = r"/(.|\n)*/"
+
+
+def make_grammar(form: ReplyForm, schema: Mapping[str, Any] | None, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """None if the reply is free."""
+    if schema is None and not form.must_call:
+        return None
+    added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+
+    def tag(text: str) -> str:
+        return f"<[{added[text]}]>" if text in added else json.dumps(text)
+
+    answers = [] if schema is None or form.must_call else [_json(schema)]
+    rules = []
+    if form.tools:
+        answers.append("call" if form.one_call else r'call ("\n" call)*')
+        bodies = [(_xml_call if form.xml else _json_call)(name, tool) for name, tool in form.tools.items()]
+        rules += [rf'call: {tag(CALL)} "\n" ({" | ".join(bodies)}) "\n" {tag(END_CALL)}']
+        rules += [rf'string[lazy]: {ANYTHING} "\n</parameter>\n"'] * form.xml
+    thought = {"no": "", "maybe": f"({tag(THINK)} thought)?", "begun": "thought"}[form.thinking]
+    if thought:
+        rules += [
+            r'thought: reasoning "\n\n"',
+            f"reasoning{'' if END_THINK in added else '[lazy]'}: {ANYTHING} {tag(END_THINK)}",
+        ]
+    return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps({**LAYOUT, **schema}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"a schema must be JSON: {error}") from error
+    if len(text) > MOST_SCHEMA_BYTES:
+        raise ValueError(f"a schema has {len(text)} bytes, and the limit is {MOST_SCHEMA_BYTES}")
+    return f"%json {text}"
+
+
+def _json_call(name: str, schema: Mapping[str, Any]) -> str:
+    opening = f'{{"name": {json.dumps(name)}, "arguments": '
+    # Unless the schema says otherwise, a tool takes only the parameters that it lists.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return f'{json.dumps(opening)} {_json({"type": "object", **closed, **schema})} "}}"'
+
+
+def _xml_call(name: str, schema: Mapping[str, Any]) -> str:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not isinstance(properties, Mapping) or not isinstance(required, list):
+        raise ValueError(f"the parameters of {name} are not a JSON schema")
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    parts, end = [json.dumps(f"<function={name}>\n")], json.dumps("\n</parameter>\n")
+    for key, part in properties.items():
+        part = part if isinstance(part, Mapping) else {}
+        if "string" not in parameter_types(schema, key):
+            value = f"{_json({**shared, **part})} {end}"
+        elif isinstance(part.get("enum"), list):
+            value = f"({' | '.join(json.dumps(str(choice)) for choice in part['enum'])}) {end}"
+        else:
+            value = "string"
+        opening = json.dumps(f"<parameter={key}>\n")
+        parts.append(f"({opening} {value}){'' if key in required else '?'}")
+    return " ".join([*parts, '"</function>"'])

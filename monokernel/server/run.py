@@ -1,0 +1,49 @@
+"""Starts the server."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from monokernel.model import Model
+from monokernel.scheduler import MOST_WAITING
+from monokernel.server.app import create_app
+from monokernel.server.guard import Guard, is_loopback
+from monokernel.server.metrics import logger
+
+DRAIN_SECONDS = 120
+
+
+def serve(
+    load: Callable[[], Model],
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_api_key: bool,
+    allow_host: list[str],
+    max_queue: int,
+) -> None:
+    """The flags and the port are checked first, since loading can take minutes."""
+    key = api_key or os.environ.get("MONOKERNEL_API_KEY")
+    if not (is_loopback(host) or key or no_api_key):
+        raise ValueError(f"listening on {host!r} lets others use the model: give --api-key KEY, or --no-api-key")
+    if not 0 <= max_queue <= MOST_WAITING:
+        raise ValueError(f"--max-queue must be from 0 to {MOST_WAITING}")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"cannot listen on {host} port {port}: {error}") from error
+    # Connections inherit this. Without it, a small event waits 40 ms for the one before to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    logger.setLevel(logging.INFO)
+    with listener, load() as model:
+        app = create_app(model, Guard(host, key, tuple(allow_host)), max_queue)
+        config = uvicorn.Config(
+            app, log_level="warning", ws="none", timeout_keep_alive=120, timeout_graceful_shutdown=DRAIN_SECONDS
+        )
+        logger.info(
+            "serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, listener.getsockname()[1]
+        )
+        uvicorn.Server(config).run([listener])

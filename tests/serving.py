@@ -1,0 +1,56 @@
+"""Runs the server in this process, on a port of its own."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+
+import anthropic
+import openai
+import uvicorn
+
+from monokernel.server.app import create_app
+from monokernel.server.guard import Guard
+
+
+class Clients:
+    def __init__(self, port, key="unused"):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+
+    def send(self, path, body=None, headers=()):
+        """Returns the connection, with the answer unread."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        connection.request("GET" if data is None else "POST", path, data, dict(headers))
+        return connection
+
+    def call(self, *request, **named):
+        with closing(self.send(*request, **named)) as connection:
+            answer = connection.getresponse()
+            return answer.status, answer.read().decode()
+
+
+@contextmanager
+def serving(model, guard=None, max_queue=64):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        app = create_app(model, guard or Guard(), max_queue)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Clients(listener.getsockname()[1])
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
