@@ -36,12 +36,16 @@ def render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, settings: Set
     continues = settings.chat_template_kwargs.get("continue_final_message")
     arguments = {"add_generation_prompt": not continues, **settings.chat_template_kwargs, "tokenize": False}
     native = CALL in template
+    if tools and native:
+        arguments["tools"] = tools
     try:
         if not native and "tools" not in arguments and (tools or "tool" not in template):
             messages = _with_tools_as_text(messages, functions)
-        elif tools:
-            arguments["tools"] = tools
-        text = str(tokenizer.apply_chat_template(messages, **arguments))
+        try:
+            text = str(tokenizer.apply_chat_template(messages, **arguments))
+        except TemplateError:
+            simpler = _alternating(messages if native else _with_tools_as_text(messages, []))
+            text = str(tokenizer.apply_chat_template(simpler, **arguments))
     except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
 
@@ -86,7 +90,7 @@ def _plain_message(index: int, message: Any) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise PromptError(f"the content of message {index} must be a string, or a list of text parts")
-    plain = {**message, "content": content}
+    plain = {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
     if calls and not isinstance(calls, list | tuple):
         raise PromptError(f"the tool_calls of message {index} must be a list")
     return plain | ({"tool_calls": [_plain_call(index, call) for call in calls]} if calls else {})
@@ -103,6 +107,18 @@ def _plain_call(index: int, call: Any) -> Message:
         with suppress(ValueError, RecursionError):  # a model's broken call stays in the history as it was
             arguments = json.loads(arguments)
     return {"id": fields.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """For a template that wants one system message, at the start, and no role twice in a row. Agents send both."""
+    result: list[Message] = []
+    for message in messages:
+        late = message["role"] == "system" and result and result[-1]["role"] != "system"
+        message = message | {"role": "user"} if late else message
+        if result and result[-1]["role"] == message["role"] != "tool" and "tool_calls" not in result[-1]:
+            message = message | {"content": f"{result.pop()['content']}\n\n{message['content']}"}
+        result.append(message)
+    return result
 
 
 def _with_tools_as_text(messages: list[Message], functions: list[Message]) -> list[Message]:

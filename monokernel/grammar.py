@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm, parameter_types
+from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm, alternatives, choices, may_be
 
 MOST_SCHEMA_BYTES = 2**20
 # With free white space, a small model can write it for ever.
@@ -32,9 +32,13 @@ def make_grammar(form: ReplyForm, schema: Mapping[str, Any] | None, tokenizer: P
         rules += [rf'string[lazy]: {ANYTHING} "\n</parameter>\n"'] * form.xml
     thought = {"no": "", "maybe": f"({tag(THINK)} thought)?", "begun": "thought"}[form.thinking]
     if thought:
+        # The parser ends the reasoning at the tag's text, however it is spelt.
         rules += [
-            r'thought: reasoning "\n\n"',
-            f"reasoning{'' if END_THINK in added else '[lazy]'}: {ANYTHING} {tag(END_THINK)}",
+            rf'thought: REASONING {tag(END_THINK)} "\n\n"' if END_THINK in added else r'thought: reasoning "\n\n"'
+        ]
+        rules += [
+            f'REASONING: {ANYTHING} & ~({ANYTHING} "{END_THINK}" {ANYTHING})',
+            f'reasoning[lazy]: {ANYTHING} "{END_THINK}"',
         ]
     return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
 
@@ -64,10 +68,13 @@ def _xml_call(name: str, schema: Mapping[str, Any]) -> str:
     parts, end = [json.dumps(f"<function={name}>\n")], json.dumps("\n</parameter>\n")
     for key, part in properties.items():
         part = part if isinstance(part, Mapping) else {}
-        if "string" not in parameter_types(schema, key):
+        options = alternatives(schema, key)
+        listed = [[None] if option.get("type") == "null" else choices(option) for option in options]
+        if not may_be("string", options):
             value = f"{_json({**shared, **part})} {end}"
-        elif isinstance(part.get("enum"), list):
-            value = f"({' | '.join(json.dumps(str(choice)) for choice in part['enum'])}) {end}"
+        elif None not in listed:
+            texts = [one if isinstance(one, str) else json.dumps(one) for some in listed for one in some or ()]
+            value = f"({' | '.join(map(json.dumps, texts))}) {end}"
         else:
             value = "string"
         opening = json.dumps(f"<parameter={key}>\n")

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self, Unpack
 
@@ -99,14 +100,14 @@ class Model:
     def prepare(self, prompt: Prompt, **options: Unpack[Options]) -> tuple[Job, Generator[Chunk, None, None]]:
         """Checks a request and starts nothing. For the server; not part of the stable interface."""
         started, engine, given = time.perf_counter(), self.engine, check_options(options)
-        if "json_schema" in given:
-            given.setdefault("stop", ())
         settings = Settings(**self._defaults | given)
         self._check_settings(settings)
         ids, form = self.encode(prompt, settings)
         self._check_length(ids, room=1)
 
         grammar = None if self.tokenizer is None else make_grammar(form, settings.json_schema, self.tokenizer)
+        if grammar:  # only the grammar may end it
+            settings = replace(settings, stop=(), stop_token_ids=())
         eos = self._eos if grammar or not settings.ignore_eos else []
         guide = Guide(self._guide_tokens, grammar, engine.backend, len(ids)) if grammar else None
         max_tokens = min(settings.max_tokens or self.max_context, self.max_context - len(ids))
@@ -168,8 +169,6 @@ class Model:
     def _check_settings(self, settings: Settings) -> None:
         if (settings.stop or settings.json_schema is not None) and self.tokenizer is None:
             raise ValueError("stop strings and json_schema need a tokenizer, and this checkpoint has none")
-        if settings.json_schema is not None and (settings.stop or settings.stop_token_ids):
-            raise ValueError("json_schema cannot have stop or stop_token_ids, which would cut the JSON short")
         if settings.tool_choice not in ("auto", "none") and not settings.tools:
             raise ValueError("tool_choice asks for a call, and there are no tools")
         for name in ("stop_token_ids", "logit_bias"):

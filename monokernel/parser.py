@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
 from monokernel.outputs import FinishReason, ToolCall
 
 TAGS = THINK, END_THINK, CALL, END_CALL = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+MOST_NESTING = 3  # of unions and references, which may be circular
 XML_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 
@@ -91,6 +93,9 @@ class ReplyParser:
                 self._state, self._held = self._text, held[end + len(END_CALL) :]
                 self._after_tag = self.has_calls = True
                 return True
+        if finish_reason and (later := held.find(CALL, start)) >= 0:  # it was no call, and hides one that may be
+            parts.text, self._state, self._held = parts.text + held[:later].rstrip(), self._text, held[later:]
+            return True
         if finish_reason == "stop":  # it was no call. One that the limit cut off is dropped
             parts.text += held
         return False
@@ -118,29 +123,46 @@ class ReplyParser:
         while rest:
             if not (parameter := XML_PARAMETER.match(rest)):
                 return None
-            arguments[parameter[1]] = _typed(parameter[2], parameter_types(schema, parameter[1]))
+            arguments[parameter[1]] = _typed(parameter[2], alternatives(schema, parameter[1]))
             rest = rest[parameter.end() :]
         return ToolCall(call[1], arguments)
 
 
-def parameter_types(schema: Mapping[str, Any], name: str) -> set[str]:
-    """The JSON types that a tool's parameter may have; none if the schema does not say."""
+def alternatives(schema: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
+    """The plain schemas that a tool's parameter may match, with references and unions opened."""
 
-    def of(part: Any) -> set[str]:
-        if not isinstance(part, Mapping):
-            return set()
-        named = part.get("type") if isinstance(part.get("type"), list) else [part.get("type")]
-        choices = [one for key in ("anyOf", "oneOf") if isinstance(part.get(key), list) for one in part[key]]
-        return {one for one in named or () if isinstance(one, str)}.union(*map(of, choices))
+    def opened(part: Any, depth: int) -> list[Mapping[str, Any]]:
+        if not isinstance(part, Mapping) or depth == MOST_NESTING:
+            return []
+        inner = [one for key in ("anyOf", "oneOf", "allOf") if isinstance(part.get(key), list) for one in part[key]]
+        if isinstance(reference := part.get("$ref"), str):
+            inner.append(reduce(_member, reference.split("/")[1:], schema))
+        return [found for one in inner for found in opened(one, depth + 1)] if inner and "type" not in part else [part]
 
-    properties = schema.get("properties")
-    return of(properties.get(name)) if isinstance(properties, Mapping) else set()
+    return opened(_member(schema.get("properties"), name), 0)
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def choices(part: Mapping[str, Any]) -> list[Any] | None:
+    return [part["const"]] if "const" in part else part["enum"] if isinstance(part.get("enum"), list) else None
+
+
+def may_be(kind: Literal["string", "null"], parts: list[Mapping[str, Any]]) -> bool:
+    def allows(part: Mapping[str, Any]) -> bool:
+        if (listed := choices(part)) is not None:
+            return any(isinstance(choice, str) if kind == "string" else choice is None for choice in listed)
+        return kind in part["type"] if isinstance(part.get("type"), list) else part.get("type") == kind
+
+    return any(map(allows, parts))
+
+
+def _member(holder: Any, name: str) -> Any:
+    return holder.get(name) if isinstance(holder, Mapping) else None
+
+
+def _typed(text: str, parts: list[Mapping[str, Any]]) -> Any:
     """XML has no quotes, so the schema decides whether 123 is a number."""
-    if "string" in types:
-        return None if "null" in types and text == "null" else text
+    if may_be("string", parts):
+        return None if may_be("null", parts) and text == "null" else text
     try:
         return _loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:

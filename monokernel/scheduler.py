@@ -164,7 +164,7 @@ class Scheduler:
                     job.tokens, job.leases[instance.role], job.prefill_end, partial(self._check_wanted, job)
                 )
                 self._next_chunk_at = start + (time.monotonic() - start) * (1 + DECODE_SHARE)
-            self._launch([other for other in seated if not self._prefiller(other)])
+            self._launch([other for other in seated if not (other.cancelled or self._prefiller(other))])
         return 0.0
 
     def _seated(self, asker: Job, idle: bool) -> list[Job]:

@@ -11,7 +11,7 @@ from monokernel.flight import Token
 TURNS = (
     "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}"
     "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{{ c.function.arguments.items() | list }}{% endfor %}"
-    "\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:"
 )
 OFFER = "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"
 TEMPLATES = {

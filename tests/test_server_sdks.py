@@ -218,7 +218,7 @@ def test_what_coding_agents_send(folder, monkeypatch):
         clients.openai.chat.completions.create(
             **M, messages=history, prediction={"type": "content", "content": "the"}, extra_body={"new": 1}
         )
-        wanted = "<|turn|>system: a\n<|turn|>assistant: b<tool_call>edit[('line', 3)]\n<|turn|>system: c\n"
+        wanted = "<|turn|>system: a<|turn|>assistant: b<tool_call>edit[('line', 3)]<|turn|>system: c"
         assert tokenizer.decode(jobs[-1].tokens).startswith(wanted)
         assert tokenizer.decode(jobs[-1].prediction) == "the"
 

@@ -12,7 +12,9 @@ from scripted import ARGUMENTS, EDIT, REPLIES, TEMPLATES, script
 from test_concurrency import all_at_once
 from test_speculation import with_free_rows
 
+import monokernel
 from monokernel import ToolCall
+from monokernel.grammar import make_grammar
 from monokernel.guide import Guide
 from monokernel.options import Settings
 from monokernel.parser import TAGS, ReplyForm, ReplyParser
@@ -67,6 +69,44 @@ def test_any_text_is_parsed_alike_however_it_arrives(form, pieces, finish_reason
 def test_a_broken_call_stays_text(body):
     text = f"See <tool_call>{body}</tool_call>."
     assert parse(FORMS["hermes"], [text]) == ("", text, [])
+
+
+def test_a_broken_call_hides_no_later_one():
+    text = 'I write <tool_call> so: <tool_call>{"name": "edit", "arguments": {"text": "123"}}</tool_call>'
+    assert parse(FORMS["hermes"], text) == ("", "I write <tool_call> so:", CALLS[1:])
+
+
+@pytest.mark.parametrize(
+    ("part", "text", "value"),
+    [
+        ({"$ref": "#/$defs/word"}, "123", "123"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"anyOf": [{"const": "1"}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "null"], "enum": ["a", None]}, "null", None),
+        ({"type": "array"}, "[1]", [1]),
+    ],
+)
+def test_the_schema_gives_an_xml_value_its_type(model, part, text, value):
+    schema = {"properties": {"x": part}, "$defs": {"word": {"type": "string"}}}
+    form = ReplyForm(tools={"f": schema}, xml=True, must_call=True)
+    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert parse(form, [reply])[2] == [ToolCall("f", {"x": value})]
+    guide = Guide(model._guide_tokens, make_grammar(form, None, model.tokenizer), model.engine.backend, 0)
+    guide.advance(model.tokenizer.encode(reply, add_special_tokens=False))
+    assert guide._matcher.is_accepting()
+
+
+def test_a_template_that_insists_on_alternating_roles(folder):
+    strict = (
+        "{# tools #}{% for m in messages %}{% if 'tool_calls' in m or (loop.index0 and m.role != ['assistant', 'user']"
+        "[loop.index0 % 2]) %}{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    make_tokenizer(template=strict).save_pretrained(folder)
+    roles = ["system", "system", "user", "user", "assistant", "tool", "system"]
+    history = [{"role": role, "content": str(index), "tool_calls": []} for index, role in enumerate(roles)]
+    with monokernel.load(folder) as model:
+        text = model.tokenizer.decode(model.encode(history, Settings())[0])
+    assert text == "[0\n\n1][2\n\n3][4][<tool_response>\n5\n</tool_response>\n\n6]"
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -138,7 +178,7 @@ def test_replies_that_finish_always_validate(fast_backend, load_on, chat_folder,
 
 def test_masks_on_every_back_end(backend, load_on, chat_folder):
     model = load_on(backend, chat_folder)
-    assert model.generate("a", json_schema={"const": [1]}, prediction="[1]", temperature=1).text == "[1]"
+    assert model.generate("a", json_schema={"const": [1]}, prediction="[1]", temperature=1, stop="1").text == "[1]"
 
 
 def test_a_late_mask_pauses_the_request(fast_backend, load_on, chat_folder, monkeypatch):
@@ -158,7 +198,6 @@ def test_a_late_mask_pauses_the_request(fast_backend, load_on, chat_folder, monk
         ({"json_schema": {"$ref": "missing.json"}}, "schema cannot be followed"),
         ({"json_schema": {"const": {1}}}, "must be JSON"),
         ({"json_schema": {"description": "x" * 2**20}}, "the limit is"),
-        ({"json_schema": {}, "stop": "}"}, "cut the JSON"),
         ({"tools": [{"type": "function"}]}, "tool 0"),
         ({"tools": [EDIT], "tool_choice": {"name": "other"}}, "not among"),
         ({"tool_choice": "required"}, "no tools"),

@@ -25,7 +25,8 @@ MK_INLINE float price_of_guess(const Request& request, const Schedule& schedule,
 // Whether the model should make one of the seat's guesses. If so, those before that one become firm.
 MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, Seat& seat) {
   // A right guess also opens the way for those after it.
-  const float agreement = schedule.experience.agreement(), follow_on = lesser(1 + 2.2f * agreement * agreement, 2.05f);
+  const float agreement = schedule.experience.agreement(),
+              follow_on = lesser(1 + 4.5f * agreement * agreement * agreement, 2.3f);
   // The faster tokens already come, the less time one more saves.
   float worth = follow_on * (token_worth(schedule) + lesser(token_worth(schedule), schedule.experience.pace())) / 2;
   for (int depth = 0; depth < ceil_div(seat.depth, schedule.drafting) && worth > 0; ++depth) {
