@@ -25,15 +25,13 @@ from monokernel.instance import Instance
 from monokernel.job import Job
 from monokernel.kv_cache import pages_for
 from monokernel.launcher import Launcher
+from monokernel.seating import choose_seated
 
 MOST_WAITING = 256
 # A launch needs its KV pages beforehand, so a long reply takes one launch for each this many tokens.
 TOKENS_PER_LAUNCH = 2048
-# A stream that nobody reads joins this many launches, and then waits to be read.
-MOST_UNREAD = 8
 # After a chunk of prefill, the other requests have the device for this share of the time that it took.
 DECODE_SHARE = 0.5
-NEEDS_READER = (_core.FINE, _core.PAUSED)
 LONGEST_NAP = 0.1  # seconds; no bell rings when a stream that nobody reads gives up its seat
 
 
@@ -168,28 +166,7 @@ class Scheduler:
         return 0.0
 
     def _seated(self, asker: Job, idle: bool) -> list[Job]:
-        """The first few jobs whose entries fit together.
-
-        Streams that are not being read go last: those of this thread, and those that have left the device `idle`.
-        """
-        held: list[Job] = []
-        seated: list[Job] = []
-        pages = self._instances[0].cache.capacity - 1  # one is spare, for the copy of a part-filled page
-
-        def in_order() -> Iterator[Job]:
-            for job in filter(_wants_seat, self._jobs[:]):
-                if job is not asker and (job.reader is asker.reader or (idle and not job.waiting)):
-                    held.append(job)
-                else:
-                    yield job
-            yield from held
-
-        for job in islice(in_order(), MAX_REQUESTS):
-            pages -= pages_for(min(len(job.tokens) + PAGE_POSITIONS, job.end))
-            if pages < 0 and seated:
-                break
-            seated.append(job)
-        return seated
+        return choose_seated(self._jobs[:], asker, idle, self._instances[0].cache.capacity)
 
     def _leave_running(self, asker: Job) -> float:
         """How long the launch must still be left alone."""
@@ -297,9 +274,3 @@ def _out_of_memory(error: Exception) -> NotEnoughMemoryError:
 
 def _failed(reply: Reply) -> bool:
     return (verdict := reply.verdict) is not None and verdict < _core.STOPPED
-
-
-def _wants_seat(job: Job) -> bool:
-    if job.gone or job.cancelled or job.error or (job.reply and job.ends_with(job.reply)):
-        return False
-    return job.waiting or job.reply is None or (job.reply.verdict not in NEEDS_READER and len(job.unread) < MOST_UNREAD)

@@ -46,6 +46,7 @@ class Experience {
       const float step = correction(now, target);
       for (int i = kMaxRows; i < 2 * kMaxRows; ++i) costs_[i] *= step;
     }
+    if (costs_[0] < 0.5f || costs_[0] > 2) renormalise();
     latest_[role] = now;
     if (role == kTarget && idle_passes_ > 0) latest_[kDraft].microseconds = 0;
     spent_ += costs_[now.kind];
@@ -92,6 +93,13 @@ class Experience {
     const float cost = costs_[kind] *= factor;
     for (int first = kind / kMaxRows * kMaxRows, i = first; i < first + kMaxRows; ++i)
       costs_[i] = i < kind ? lesser(costs_[i], cost) : greater(costs_[i], cost);
+  }
+
+  // Only ratios matter, so nothing else would keep the costs from wandering out of float32's range.
+  MK_INLINE void renormalise() {
+    const float factor = 1 / costs_[0];
+    for (float& cost : costs_) cost *= factor;
+    spent_ *= factor;
   }
 
   MK_INLINE void trust_model() {
