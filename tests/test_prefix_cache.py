@@ -191,13 +191,13 @@ def test_close_ends_a_prefill_within_a_layer(fast_backend, load_on, tmp_path, mo
 
 
 @pytest.mark.parametrize("length", [30, 300])
-def test_a_failed_request_leaves_nothing(fast_backend, load_on, tmp_path, length):
+def test_a_failed_request_leaves_only_entries_from_before_the_failure(fast_backend, load_on, tmp_path, length):
     edit_tensors(write_model(tmp_path), lambda tensors: tensors["model.embed_tokens.weight"][41].fill_(math.nan))
     model, ids = load_on(fast_backend, tmp_path, prefix_cache=True), random_ids(length)
     with pytest.raises(KernelError):
         model.generate([*ids[:-5], 41, *ids[-5:]])
     assert_accurate(model, tmp_path, ids)
-    assert cached(model, ids) == 0
+    assert cached(model, ids) == {30: 24, 300: 0}[length]  # three whole passes; no whole chunk
 
 
 @pytest.mark.slow

@@ -173,7 +173,16 @@ def test_replies_that_finish_always_validate(fast_backend, load_on, chat_folder,
     ]
     shared = [future.result() for future in all_at_once(model, requests)]
     assert [one.token_ids for one in guessed] == [one.token_ids for one in shared] == [one.token_ids for one in plain]
-    assert sum(one.stats.steps for one in guessed) < sum(one.stats.steps for one in plain)
+
+
+@pytest.mark.download
+def test_a_schema_leaves_room_for_guesses(hub_folder):
+    """A real model, since the kernel waits for a mask only as long as half a pass takes."""
+    with monokernel.load(hub_folder("135M"), device="cpu") as model:
+        text = json.dumps(value := {"first": "one two three four five six seven eight nine ten eleven twelve"})
+        plain = model.generate(CHAT, json_schema={"const": value}, speculate=False)
+        reply = with_free_rows(model).generate(CHAT, json_schema={"const": value}, prediction=plain.token_ids)
+    assert (reply.text, reply.stats.steps < plain.stats.steps) == (text, True)
 
 
 def test_masks_on_every_back_end(backend, load_on, chat_folder):
