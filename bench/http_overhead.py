@@ -6,7 +6,6 @@ the work around it: tokenising, detokenising, and the server. The client is anot
 
 import json
 import multiprocessing
-import socket
 import statistics
 import sys
 import threading
@@ -33,12 +32,10 @@ def over_http(port: int, path: str, body: dict[str, Any]) -> Times:
 
 
 def main() -> None:
-    import uvicorn
-
     import monokernel
     from monokernel.flight import Token
-    from monokernel.server.app import create_app
     from monokernel.server.guard import Guard
+    from monokernel.server.run import listen, make_server
 
     model = monokernel.load(sys.argv[1], device="cpu")
     model.max_context = 2 * CONVERSATION_TOKENS
@@ -64,9 +61,7 @@ def main() -> None:
         print(f"{label:48}{(TOKENS - 1) / rest:>8,.0f} tokens/s, first in {1000 * first:.1f} ms")
 
     model.engine.generate = paced  # type: ignore[method-assign, assignment]
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(create_app(model, Guard(), 64), log_level="warning", ws="none"))
+    listener, server = listen("127.0.0.1", 0), make_server(model, Guard(), 64)
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
 
     turns = [model.tokenizer.decode(ids[at : at + 300]) for at in range(0, CONVERSATION_TOKENS, 300)]

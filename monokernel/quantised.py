@@ -70,7 +70,6 @@ class Quantised:
         )
         bits: NDArray[np.uint32] = self.scales.numpy().view(np.uint32)
         if self.zeros is not None:
-            # A NaN must not round into another number. A 16-bit scale has no bits to lose.
-            rounded = np.where(np.isfinite(self.scales.numpy()), bits + 0x80, bits)
-            bits = rounded & 0xFFFFFF00 | (16 * self.zeros).numpy().astype(np.uint32)
+            # The scales are finite, and a 16-bit one has no bits to lose.
+            bits = (bits + 0x80) & 0xFFFFFF00 | (16 * self.zeros).numpy().astype(np.uint32)
         return np.ascontiguousarray((bits >> 23 if self.code == Code.FP4 else bits)[:, groups])

@@ -1,7 +1,6 @@
 """Runs the server in this process, on a port of its own."""
 
 import json
-import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -9,10 +8,9 @@ from http.client import HTTPConnection
 
 import anthropic
 import openai
-import uvicorn
 
-from monokernel.server.app import create_app
 from monokernel.server.guard import Guard
+from monokernel.server.run import listen, make_server
 
 
 class Clients:
@@ -36,10 +34,8 @@ class Clients:
 
 @contextmanager
 def serving(model, guard=None, max_queue=64):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(model, guard or Guard(), max_queue)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    with listen("127.0.0.1", 0) as listener:
+        server = make_server(model, guard or Guard(), max_queue)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

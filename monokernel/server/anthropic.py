@@ -114,7 +114,7 @@ class Messages(Api):
         messages = [plain for message in body.messages for plain in message.plain()]
         self.prompt = [{"role": "system", "content": system}] * bool(system) + messages
         choice = body.tool_choice or Choice(type="auto")
-        self._most_calls = 1 if choice.disable_parallel_tool_use else None
+        self.parallel_calls = not choice.disable_parallel_tool_use
         self.options = body.options() | {
             "max_tokens": body.max_tokens,
             "stop": body.stop_sequences or None,
@@ -139,7 +139,7 @@ class Messages(Api):
             reply.reasoning
         )
         content += [{"type": "text", "text": reply.text}] * bool(reply.text)
-        content += map(_tool_use, reply.tool_calls[: self._most_calls])
+        content += map(_tool_use, self.calls(reply))
         message = {"id": self.id, "type": "message", "role": "assistant", "model": self.model_name, "content": content}
         return message | _ending(reply) | {"usage": _usage(reply)}
 
@@ -156,7 +156,7 @@ class Messages(Api):
                 yield self._delta(kind, **{kind: text})
 
     def closing(self, reply: Chunk) -> Iterator[Event]:
-        for call in reply.tool_calls[: self._most_calls]:
+        for call in self.calls(reply):
             yield from self._start(_tool_use(call) | {"input": {}})
             yield self._delta("input_json", partial_json=arguments_of(call))
         yield from self._stop()

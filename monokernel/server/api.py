@@ -75,6 +75,7 @@ class Api(ABC):
 
     prompt: Prompt
     options: Json
+    parallel_calls = True
 
     def __init__(self, body: Body, model: Model, id_prefix: str) -> None:
         self.streams, self.model_name = bool(body.stream), body.model or model.name
@@ -93,6 +94,9 @@ class Api(ABC):
     @abstractmethod
     def closing(self, reply: Chunk) -> Iterator[Event]:
         """Tool calls are sent here, so that the parts of a reply have one order however it arrived."""
+
+    def calls(self, reply: Chunk) -> list[ToolCall]:
+        return reply.tool_calls if self.parallel_calls else reply.tool_calls[:1]
 
     def failure(self, error: HttpError) -> Iterator[Event]:
         """For a stream that has begun."""

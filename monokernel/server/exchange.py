@@ -39,9 +39,9 @@ class Exchange(Response):
         self.status, self.chunks = CLIENT_LEFT, list[Chunk]()
         self.fault: BaseException | None = None
         self._api: Api | None = None
-        self._job: Job | None = None
+        self._job: Job | None = None  # set once the request has been accepted
         self._arrived: deque[Chunk] = deque()
-        self._accepted = self._ended = self._left = False
+        self._ended = self._left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
@@ -58,7 +58,6 @@ class Exchange(Response):
         try:
             self._api = self._adapter(self._body, self._model)  # type: ignore[call-arg, arg-type]
             self._job, stream = self._model.prepare(self._api.prompt, **self._api.options)
-            self._accepted = True
             if self._api.streams:
                 self._wake()
             with closing(stream):
@@ -88,11 +87,11 @@ class Exchange(Response):
                 self._model.engine.scheduler.cancel(self._job)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while not (self._ended or (self._accepted and self._api and self._api.streams)):
+        while not (self._ended or (self._job and self._api and self._api.streams)):
             await self._news.wait()
             self._news.clear()
         api, error = self._api, HttpError.of(self.fault) if self.fault else None
-        if api and api.streams and (self._accepted or (error and api.streams_refusal(error))):
+        if api and api.streams and (self._job or (error and api.streams_refusal(error))):
             return await self._stream(api, send)
         self.chunks += self._arrived
         if self._left:

@@ -118,7 +118,7 @@ class Chat(Completions):
         for name in body.chat_template_kwargs:
             refuse_unless(not name.startswith(("chat_template", "return_", "token")), f"chat_template_kwargs.{name}")
         self.prompt = [message.plain() for message in body.messages]
-        self._most_calls = 1 if body.parallel_tool_calls is False else None
+        self.parallel_calls = body.parallel_tool_calls is not False
         thinking = {"enable_thinking": body.reasoning_effort != "none"} if body.reasoning_effort else {}
         self.options = body.options() | {
             "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
@@ -131,7 +131,7 @@ class Chat(Completions):
     def whole(self, reply: Chunk) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
         message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        message |= {"tool_calls": list(map(_call, reply.tool_calls[: self._most_calls]))} if reply.tool_calls else {}
+        message |= {"tool_calls": list(map(_call, self.calls(reply)))} if reply.tool_calls else {}
         choice = {"message": message, "logprobs": self._logprobs(reply), "finish_reason": reply.finish_reason}
         return self.envelope(choice) | self.usage(reply)
 
@@ -144,7 +144,7 @@ class Chat(Completions):
             yield self.part({"delta": delta, "logprobs": self._logprobs(chunk)}, chunk)
 
     def closing(self, reply: Chunk) -> Iterator[Event]:
-        for index, call in enumerate(reply.tool_calls[: self._most_calls]):
+        for index, call in enumerate(self.calls(reply)):
             yield None, self.envelope({"delta": {"tool_calls": [{"index": index} | _call(call)]}})
         yield from self.ending({"delta": {} if reply.text or reply.tool_calls else {"content": ""}}, reply)
 

@@ -82,6 +82,7 @@ class Responses(Api):
             "json_schema": schema_of(body.text.format if body.text else None),
             "chat_template_kwargs": {"enable_thinking": effort != "none"} if effort else {},
         }
+        self.parallel_calls = body.parallel_tool_calls is not False
         self._sent = 0
         self._open: str | None = None
         self._index, self._text = -1, ""
@@ -93,7 +94,7 @@ class Responses(Api):
         stats, cut = reply.stats, reply.finish_reason == "length"
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": items + self._calls(reply),
+            "output": items + self._call_items(reply),
             "usage": {
                 "input_tokens": stats.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": stats.cached_tokens},
@@ -123,7 +124,7 @@ class Responses(Api):
 
     def closing(self, reply: Chunk) -> Iterator[Event]:
         yield from self._close()
-        for index, item in enumerate(self._calls(reply), self._index + 1):
+        for index, item in enumerate(self._call_items(reply), self._index + 1):
             place = {"output_index": index, "item_id": item["id"]}
             yield self._event(
                 "output_item.added", output_index=index, item=item | {"arguments": "", "status": "in_progress"}
@@ -148,7 +149,7 @@ class Responses(Api):
         return {
             **{"id": self.id, "object": "response", "created_at": self.created, "model": self.model_name},
             **{"status": status, "output": [], "error": None, "tools": [], "tool_choice": body.tool_choice or "auto"},
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "parallel_tool_calls": self.parallel_calls,
         }
 
     def _item(self, kind: str, text: str) -> Json:
@@ -157,7 +158,7 @@ class Responses(Api):
             return item | {"summary": [], "content": [{"type": PARTS[kind], "text": text}]}
         return item | {"role": "assistant", "content": [{"type": PARTS[kind], "text": text, "annotations": []}]}
 
-    def _calls(self, reply: Chunk) -> list[Json]:
+    def _call_items(self, reply: Chunk) -> list[Json]:
         def item(call: ToolCall) -> Json:
             space, tool = self._tools.get(call.name, (None, call))
             fields = {"id": f"fc_{call.id}", "type": "function_call", "status": "completed", "call_id": call.id}
@@ -165,7 +166,7 @@ class Responses(Api):
                 fields | {"name": tool.name, "arguments": arguments_of(call)} | ({"namespace": space} if space else {})
             )
 
-        return list(map(item, reply.tool_calls[: 1 if self._body.parallel_tool_calls is False else None]))
+        return list(map(item, self.calls(reply)))
 
     def _close(self) -> Iterator[Event]:
         if self._open:

@@ -31,19 +31,29 @@ def serve(
         raise ValueError(f"listening on {host!r} lets others use the model: give --api-key KEY, or --no-api-key")
     if not 0 <= max_queue <= MOST_WAITING:
         raise ValueError(f"--max-queue must be from 0 to {MOST_WAITING}")
+    logger.setLevel(logging.INFO)
+    with listen(host, port) as listener, load() as model:
+        server = make_server(model, Guard(host, key, tuple(allow_host)), max_queue)
+        logger.info(
+            "serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, listener.getsockname()[1]
+        )
+        server.run([listener])
+
+
+def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on {host} port {port}: {error}") from error
     # Connections inherit this. Without it, a small event waits 40 ms for the one before to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    logger.setLevel(logging.INFO)
-    with listener, load() as model:
-        app = create_app(model, Guard(host, key, tuple(allow_host)), max_queue)
-        config = uvicorn.Config(
+    return listener
+
+
+def make_server(model: Model, guard: Guard, max_queue: int) -> uvicorn.Server:
+    app = create_app(model, guard, max_queue)
+    return uvicorn.Server(
+        uvicorn.Config(
             app, log_level="warning", ws="none", timeout_keep_alive=120, timeout_graceful_shutdown=DRAIN_SECONDS
         )
-        logger.info(
-            "serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, listener.getsockname()[1]
-        )
-        uvicorn.Server(config).run([listener])
+    )
