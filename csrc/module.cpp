@@ -3,6 +3,7 @@
 #include "host/cpu_run.h"
 #include "host/python.h"
 #include "host/reply.h"
+#include "kernel/state.h"
 
 using namespace mk;
 using namespace mk::python;
@@ -73,9 +74,29 @@ void bind_shape(py::module_& module) {
       .FIELD(vocabulary)
       .FIELD(window)
       .FIELD(splits)
+      .FIELD(experts)
+      .FIELD(picks)
+      .FIELD(expert_ffn)
+      .FIELD(recurrent_layers)
+      .FIELD(delta_key_heads)
+      .FIELD(delta_heads)
+      .FIELD(delta_key_dim)
+      .FIELD(delta_value_dim)
       .FIELD(norm_epsilon)
       .FIELD(query_scale)
+      .FIELD(embedding_scale)
+      .FIELD(residual_scale)
+      .FIELD(gate_slope)
+      .FIELD(gate_limit)
+      .FIELD(gelu)
       .FIELD(qk_norm)
+      .FIELD(local_rope)
+      .FIELD(gated_attention)
+      .FIELD(sinks)
+      .FIELD(post_norms)
+      .FIELD(renormalises)
+      .FIELD(keeps_hidden)
+      .FIELD(fuses)
       .FIELD(biased)
       .FIELD(float16_embedding)
       .FIELD(fp8_cache)
@@ -83,10 +104,20 @@ void bind_shape(py::module_& module) {
       .FIELD(formats)
       .def_property_readonly("stream_width", &Shape::stream_width)
       .def_property_readonly("head_width", &Shape::head_width)
+      .def_property_readonly("key_width", &Shape::key_width)
+      .def_property_readonly("value_width", &Shape::value_width)
+      .def_property_readonly("delta_channels", &Shape::delta_channels)
+      .def_property_readonly("first_position", &Shape::first_position)
+      .def_property_readonly("layer_places", [](const Shape& shape) { return shape.layer_places(); })
+      .def_property_readonly("state_bytes",
+                             [](const Shape& shape) { return shape.recurrent_layers * LayerState::bytes(shape); })
       .def_property_readonly("page_bytes", &Shape::page_bytes)
       .def_property_readonly("mailbox_words", [](const Shape& shape) { return Mailboxes(shape).total_words(); })
-      .def_property_readonly("partial_words", [](const Shape& shape) { return partial_at(shape, shape.layers, 0, 0); })
+      .def_property_readonly("partial_words",
+                             [](const Shape& shape) { return partial_at(shape, shape.attention_layers(), 0, 0); })
       .def_property_readonly("widest_input", &Mailboxes::widest_input)
+      .def("has", &Shape::has)
+      .def("stage_at", &Shape::stage_at)
       .def("place", &Shape::place)
       .def("columns", &Shape::columns)
       .def("outputs", &Shape::outputs);
@@ -104,8 +135,15 @@ void bind_launch(py::module_& module) {
         .FIELD(plan)
         .FIELD(embedding)
         .FIELD(gains)
+        .FIELD(layer_kinds)
+        .FIELD(layer_ordinals)
         .FIELD(head_gains)
-        .FIELD(windowed);
+        .FIELD(sinks)
+        .FIELD(post_gains)
+        .FIELD(taps)
+        .FIELD(decays)
+        .FIELD(delta_gains)
+        .FIELD(hidden_gains);
   }
   {
     using Self = Instance;
@@ -115,6 +153,7 @@ void bind_launch(py::module_& module) {
         .FIELD(mailboxes)
         .FIELD(partials)
         .FIELD(residual)
+        .FIELD(addend)
         .FIELD(reordered);
   }
   Record<Experience>(module, "Experience").def_static("initial", [](float row_cost, float draft_cost, bool timed) {
@@ -133,6 +172,14 @@ void bind_launch(py::module_& module) {
   {
     using Self = Sequence;
     Record<Self>(module, "Sequence").FIELD(pages).FIELD(turns);
+  }
+  {
+    using Self = Snapshot;
+    Record<Self>(module, "Snapshot").FIELD(state).FIELD(position);
+  }
+  {
+    using Self = States;
+    Record<Self>(module, "States").FIELD(live).FIELD(snapshots);
   }
   {
     using Self = Sampling;
@@ -155,6 +202,7 @@ void bind_launch(py::module_& module) {
     using Self = Request;
     Record<Self>(module, "Request")
         .FIELD(sequences)
+        .FIELD(states)
         .FIELD(sampling)
         .FIELD(text)
         .FIELD(tokens_at)
@@ -166,6 +214,7 @@ void bind_launch(py::module_& module) {
         .FIELD(stop_count)
         .FIELD(logits)
         .FIELD(logits_from)
+        .FIELD(routes)
         .FIELD(reply)
         .FIELD(progress)
         .FIELD(mask);
@@ -188,12 +237,20 @@ void bind_chore(py::module_& module) {
       .value("NORM", ChoreKind::kNorm)
       .value("GATE", ChoreKind::kGate)
       .value("ROTATE", ChoreKind::kRotate)
-      .value("RECALL", ChoreKind::kRecall);
+      .value("RECALL", ChoreKind::kRecall)
+      .value("CONVOLVE", ChoreKind::kConvolve)
+      .value("RECUR", ChoreKind::kRecur)
+      .value("GATE_HEADS", ChoreKind::kGateHeads)
+      .value("KEEP_HIDDEN", ChoreKind::kKeepHidden)
+      .value("FUSE", ChoreKind::kFuse);
   using Self = Chore;
   Record<Self>(module, "Chore")
       .FIELD(shape)
       .FIELD(weights)
       .FIELD(sequence)
+      .FIELD(target)
+      .FIELD(state)
+      .FIELD(next_state)
       .FIELD(role)
       .FIELD(kind)
       .FIELD(layer)
@@ -202,6 +259,7 @@ void bind_chore(py::module_& module) {
       .FIELD(count)
       .FIELD(float32)
       .field("source", &Chore::in)
+      .FIELD(biases)
       .FIELD(out)
       .FIELD(values)
       .FIELD(residual);
@@ -213,18 +271,36 @@ PYBIND11_MODULE(_core, module) {
   bind_weights(module);
   py::enum_<Role>(module, "Role").value("TARGET", kTarget).value("DRAFT", kDraft);
   py::enum_<Stage>(module, "Stage")
+      .value("FUSE", kFuse)
       .value("QKV", kQkv)
       .value("ATTENTION", kAttention)
       .value("OUTPUT", kOutput)
+      .value("DELTA_IN", kDeltaIn)
+      .value("DELTA_RATES", kDeltaRates)
+      .value("RECURRENCE", kRecurrence)
+      .value("DELTA_OUT", kDeltaOut)
+      .value("ROUTER", kRouter)
       .value("GATE_UP", kGateUp)
+      .value("EXPERT_GATE_UP", kExpertGateUp)
       .value("DOWN", kDown)
-      .value("HEAD", kHead);
+      .value("EXPERT_DOWN", kExpertDown)
+      .value("HEAD", kHead)
+      .value("VOTE", kVote);
+  py::enum_<LayerKind>(module, "LayerKind")
+      .value("FULL", kFull)
+      .value("WINDOWED", kWindowed)
+      .value("RECURRENT", kRecurrent);
+  module.def("reads_stream", reads_stream);
   bind_shape(module);
   bind_launch(module);
   bind_chore(module);
 
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_PICKS") = kMaxPicks;
+  module.attr("TAPS") = kTaps;
   module.attr("TILE_OUTPUTS") = kTileOutputs;
   module.attr("PAGE_POSITIONS") = kPagePositions;
   module.attr("BALLOT_WORDS") = kBallotBoxes * kBallotWords;

@@ -1,11 +1,12 @@
 """Mistral: Llama with an optional sliding window."""
 
+from collections.abc import Collection
+
 from transformers import PreTrainedConfig
 
 from monokernel.description import Description
+from monokernel.skeleton import Skeleton
 
-from .llama import llama_like
 
-
-def describe(config: PreTrainedConfig) -> Description:
-    return llama_like(config, window=config.sliding_window)
+def describe(config: PreTrainedConfig, stored: Collection[str]) -> Description:
+    return Skeleton(config, window=config.sliding_window).describe()

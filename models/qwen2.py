@@ -1,11 +1,12 @@
 """Qwen2 and Qwen2.5: Llama with biased queries, keys and values."""
 
+from collections.abc import Collection
+
 from transformers import PreTrainedConfig
 
 from monokernel.description import Description
+from monokernel.skeleton import QKV, Skeleton
 
-from .llama import QKV, llama_like
 
-
-def describe(config: PreTrainedConfig) -> Description:
-    return llama_like(config, biased=QKV, window=config.sliding_window)
+def describe(config: PreTrainedConfig, stored: Collection[str]) -> Description:
+    return Skeleton(config, biased=QKV, window=config.sliding_window).describe()

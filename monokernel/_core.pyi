@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 MAX_ROWS: int
 MAX_HEAD_DIM: int
+MAX_DELTA_DIM: int
+MAX_EXPERTS: int
+MAX_PICKS: int
+TAPS: int
 TILE_OUTPUTS: int
 UNIT_COLUMNS: int
 PAGE_POSITIONS: int
@@ -46,12 +50,26 @@ class Role(Enum):
     DRAFT = 1
 
 class Stage(Enum):
-    QKV = 0
-    ATTENTION = 1
-    OUTPUT = 2
-    GATE_UP = 3
-    DOWN = 4
-    HEAD = 5
+    FUSE = 0
+    QKV = 1
+    ATTENTION = 2
+    OUTPUT = 3
+    DELTA_IN = 4
+    DELTA_RATES = 5
+    RECURRENCE = 6
+    DELTA_OUT = 7
+    ROUTER = 8
+    GATE_UP = 9
+    EXPERT_GATE_UP = 10
+    DOWN = 11
+    EXPERT_DOWN = 12
+    HEAD = 13
+    VOTE = 14
+
+class LayerKind(Enum):
+    FULL = 0
+    WINDOWED = 1
+    RECURRENT = 2
 
 class ChoreKind(Enum):
     UNPACK = 0
@@ -59,6 +77,11 @@ class ChoreKind(Enum):
     GATE = 2
     ROTATE = 3
     RECALL = 4
+    CONVOLVE = 5
+    RECUR = 6
+    GATE_HEADS = 7
+    KEEP_HIDDEN = 8
+    FUSE = 9
 
 class _Record:
     def __init__(self, **fields: object) -> None: ...
@@ -74,14 +97,46 @@ class Shape(_Record):
     vocabulary: int
     window: int
     splits: int
+    experts: int
+    picks: int
+    expert_ffn: int
+    recurrent_layers: int
+    delta_key_heads: int
+    delta_heads: int
+    delta_key_dim: int
+    delta_value_dim: int
     norm_epsilon: float
     query_scale: float
+    embedding_scale: float
+    residual_scale: float
+    gate_slope: float
+    gate_limit: float
+    gelu: bool
     qk_norm: bool
+    local_rope: bool
+    gated_attention: bool
+    sinks: bool
+    post_norms: bool
+    renormalises: bool
+    keeps_hidden: bool
+    fuses: bool
     biased: bool
     float16_embedding: bool
     fp8_cache: bool
     shuffled: bool
     formats: int
+    @property
+    def key_width(self) -> int: ...
+    @property
+    def value_width(self) -> int: ...
+    @property
+    def delta_channels(self) -> int: ...
+    @property
+    def first_position(self) -> int: ...
+    @property
+    def layer_places(self) -> int: ...
+    @property
+    def state_bytes(self) -> int: ...
     @property
     def stream_width(self) -> int: ...
     @property
@@ -94,6 +149,8 @@ class Shape(_Record):
     def mailbox_words(self) -> int: ...
     @property
     def widest_input(self) -> int: ...
+    def has(self, stage: Stage) -> bool: ...
+    def stage_at(self, place: int) -> Stage: ...
     def place(self, layer: int, stage: Stage) -> int: ...
     def columns(self, stage: Stage) -> int: ...
     def outputs(self, stage: Stage) -> int: ...
@@ -103,6 +160,8 @@ class Weights(_Record): ...
 class Instance(_Record): ...
 class Workspace(_Record): ...
 class Sequence(_Record): ...
+class Snapshot(_Record): ...
+class States(_Record): ...
 
 class Sampling(_Record):
     @property
@@ -116,7 +175,10 @@ class Request(_Record):
     end: int
 
 class Launch(_Record): ...
-class Chore(_Record): ...
+
+class Chore(_Record):
+    state: int
+    next_state: int
 
 class CpuRun:
     def __init__(self, launch: Launch, target: str) -> None: ...
@@ -124,6 +186,7 @@ class CpuRun:
     def join(self) -> None: ...
 
 def run_cpu_chore(chore: Chore, target: str, threads: int) -> None: ...
+def reads_stream(stage: Stage) -> bool: ...
 def cpu_targets() -> list[str]: ...
 def tiles_bytes(outputs: int, columns: int, format: Format) -> int: ...
 def code_bits(format: Format) -> int: ...

@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from monokernel.errors import PromptError, one_line
+from monokernel.harmony import CHANNEL, MESSAGE, harmony_arguments, harmony_messages
 from monokernel.options import Settings
 from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm
 
@@ -35,7 +36,14 @@ def render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, settings: Set
     template = tokenizer.get_chat_template(tools=tools)
     continues = settings.chat_template_kwargs.get("continue_final_message")
     arguments = {"add_generation_prompt": not continues, **settings.chat_template_kwargs, "tokenize": False}
-    native = CALL in template
+    harmony = CHANNEL in template and {CHANNEL, MESSAGE} <= tokenizer.get_added_vocab().keys()
+    native = harmony or CALL in template
+    if harmony:
+        messages, arguments = harmony_messages(messages), harmony_arguments(arguments)
+        tools = tools and [
+            tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+            for tool in tools
+        ]
     if tools and native:
         arguments["tools"] = tools
     try:
@@ -62,6 +70,7 @@ def render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, settings: Set
         thinking="no" if not may_think else "begun" if ending.endswith(THINK) else "maybe",
         tools={} if choice == "none" else schemas,
         xml=native and "<function=" in template,
+        harmony=harmony and arguments["add_generation_prompt"],
         must_call=choice not in ("auto", "none"),
         one_call=isinstance(choice, Mapping),
     )

@@ -3,6 +3,7 @@
 import importlib
 import os
 import pkgutil
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,8 @@ OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt"]
 # Older versions of transformers saved this buffer, which follows from the config.
 DERIVED_TENSOR = "rotary_emb.inv_freq"
 LEAST_SHARED_VOCABULARY = 0.95
+# Fields that show an attention which is not implemented, whatever the family is called.
+OTHER_ATTENTION = {"kv_lora_rank": "latent attention (MLA)", "index_topk": "sparse attention"}
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,24 @@ def families() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(MODELS_PACKAGE).__path__))
 
 
-def describe(config: PreTrainedConfig) -> Description:
-    description: Description = importlib.import_module(f"{MODELS_PACKAGE}.{config.model_type}").describe(config)
+def describe(config: PreTrainedConfig, stored: Collection[str] = ()) -> Description:
+    family = importlib.import_module(f"{MODELS_PACKAGE}.{config.model_type.removesuffix('_text')}")
+    description: Description = family.describe(config, stored)
     return description
 
 
-def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    name: str | os.PathLike[str], revision: str | None = None, tensors: Tensors | None = None
+) -> Checkpoint:
+    """`tensors` stand in for the files' own."""
     files = Files(name, revision)
     raw_config, config = _read_config(files)
     quantization = formats.read_config(files, raw_config)
-    description = describe(config)
+    describe(config)
     generation_config = files.read_json("generation_config.json") if files.has("generation_config.json") else {}
     tokenizer = _read_tokenizer(files, config)
-    tensors = Tensors(files, quantization.get("model_file_base_name") or "model")
-    description = _tie(description, tensors.names)
+    tensors = tensors or Tensors(files, quantization.get("model_file_base_name") or "model")
+    description = _tie(describe(config, tensors.names), tensors.names)
     quantised, unused = _check_tensors(description, tensors, quantization)
     if unused:
         raise UnsupportedModelError(
@@ -58,6 +65,7 @@ def open_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -
             f"such as {min(unused)}"
         )
     eos = _ids(raw_config.get("eos_token_id")) | _ids(generation_config.get("eos_token_id"))
+    eos |= _ids((raw_config.get("text_config") or {}).get("eos_token_id"))
     eos |= _ids(tokenizer.eos_token_id if tokenizer is not None else None)
     return Checkpoint(files, config, description, tensors, quantised, tokenizer, generation_config, eos)
 
@@ -79,9 +87,12 @@ def _check_tensors(
     description: Description, tensors: Tensors, quantization: dict[str, Any]
 ) -> tuple[dict[Linear, formats.Stored], set[str]]:
     """Returns the quantised modules, and the names of the tensors that nothing uses."""
-    quantised, expected, unused = {}, description.tensor_shapes(), tensors.names
-    for linear, size in description.linears().items():
-        if quantization and (stored := formats.find(quantization, tensors, linear.module, *size)):
+    quantised, expected, linears = {}, description.tensor_shapes(), description.linears
+    if head := description.multi_token_head:
+        expected, linears = expected | head.tensor_shapes(), list(dict.fromkeys(linears + head.linears))
+    unused = {name for name in tensors.names if not name.startswith(description.skipped)}
+    for linear in linears:
+        if quantization and (stored := formats.find(quantization, tensors, linear)):
             quantised[linear] = stored
             if linear.weight != description.embedding:
                 del expected[linear.weight]
@@ -98,10 +109,21 @@ def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
     if not files.has("config.json"):
         raise CheckpointError(f"{files.name} has no config.json; GGUF files and adapters are not read")
     raw = files.read_json("config.json")
-    if (family := raw.get("model_type")) not in families():
+    if (
+        not isinstance(family := raw.get("model_type"), str)
+        or family.removesuffix("_text") not in families()
+        or family not in CONFIG_MAPPING
+    ):
+        text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+        kinds = " and ".join(kind for field, kind in OTHER_ATTENTION.items() if text.get(field))
+        why = (
+            f": it has DeepSeek's {kinds or 'latent attention (MLA)'}"
+            if kinds or str(family).startswith("deepseek_v")
+            else ""
+        )
         remote = ", and its own code (auto_map) is never run" if "auto_map" in raw else ""
         raise UnsupportedModelError(
-            f"model_type {family!r} is not implemented{remote}; supported: {', '.join(families())}"
+            f"model_type {family!r} is not implemented{why}{remote}; supported: {', '.join(families())}"
         )
     try:
         config = CONFIG_MAPPING[family].from_dict({name: raw[name] for name in raw if name != "quantization_config"})
@@ -129,10 +151,13 @@ def _read_tokenizer(files: Files, config: PreTrainedConfig) -> PreTrainedTokeniz
 
 def _tie(description: Description, stored: set[str]) -> Description:
     if description.tied and not any(name.startswith(f"{description.head.module}.") for name in stored):
-        return replace(description, head=Linear(description.embedding.removesuffix(".weight")))
-    if description.tied and description.embedding not in stored:
-        return replace(description, embedding=description.head.weight)
-    return description
+        description = replace(
+            description, head=replace(description.head, module=description.embedding.removesuffix(".weight"))
+        )
+    elif description.tied and description.embedding not in stored:
+        description = replace(description, embedding=description.head.weight)
+    head = description.multi_token_head
+    return replace(description, multi_token_head=_tie(head, stored)) if head else description
 
 
 def _ids(value: Any) -> frozenset[int]:

@@ -31,16 +31,20 @@ SELF_CHECK_ERROR = 0.25
 class Engine:
     @torch.inference_mode(False)  # or the workspace could not be written outside the caller's mode
     def __init__(self, checkpoints: list[Checkpoint], backend: Backend, storage: Storage, choosable: int) -> None:
-        """The target's checkpoint comes first."""
+        """The target's checkpoint comes first. With no draft model, its own multi-token head is one."""
+        if len(checkpoints) == 1 and (head := checkpoints[0].description.multi_token_head):
+            checkpoints = [checkpoints[0], replace(checkpoints[0], description=head)]
         self.backend, free, limit = backend, backend.free_memory(), checkpoints[0].description.max_context
         shapes = [checkpoint.description.shape() for checkpoint in checkpoints]
         for shape in shapes:
             shape.fp8_cache, shape.splits = storage.fp8_cache, backend.attention_splits(shape.kv_heads)
+        shapes[0].keeps_hidden = shapes[-1].fuses
         # A draft model's precision changes no token, and FP8 costs it almost no right guesses.
         storages = [storage, storage if storage.weights == "int4" else replace(storage, weights="fp8")]
         expected = sum(map(expected_bytes, checkpoints, storages))
         divide_memory(shapes, limit, expected, free, backend, storage)
-        weights = [Weights(one, backend, shapes[index], storages[index]) for index, one in enumerate(checkpoints)]
+        weights = [Weights(checkpoints[0], backend, shapes[0], storage)]
+        weights += [Weights(draft, backend, shapes[1], storages[1], weights[0]) for draft in checkpoints[1:]]
         budget = divide_memory(shapes, limit, sum(one.nbytes for one in weights), free, backend, storage)
         self.max_context = budget.max_context
         if storage.max_context is None and self.max_context < limit:
@@ -48,7 +52,7 @@ class Engine:
 
         kernel = backend.prepare(shapes, [one.plan for one in weights])
         self.instances = [
-            Instance(Role(index), weights[index], checkpoint.description.rope, kernel, backend, budget)
+            Instance(Role(index), weights[index], checkpoint.description.ropes, kernel, backend, budget)
             for index, checkpoint in enumerate(checkpoints)
         ]
         self.launcher = Launcher(self.instances, kernel, backend, choosable)
@@ -72,17 +76,27 @@ class Engine:
                             job.guide.advance([token.id for token in tokens])
                         yield tokens
 
-    def logits(self, tokens: list[int], skip: int = 0) -> torch.Tensor:
+    def logits(self, tokens: list[int], skip: int = 0, routes: torch.Tensor | None = None) -> torch.Tensor:
         """From the decode kernel. The first `skip` tokens have no logits, and get their entries as a prompt's do."""
-        job, vocabulary = Job(list(tokens), logits_from=skip), self.target.shape.vocabulary
+        job, vocabulary = Job(list(tokens), logits_from=skip, routes=routes), self.target.shape.vocabulary
         for _ in self.generate(job):
             raise AssertionError("nothing is sampled")
         return job.tensors["logits"][:, :vocabulary]
 
-    def prefill_logits(self, tokens: list[int]) -> torch.Tensor:
+    def routed_logits(self, tokens: list[int], skip: int = 0) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """With the experts that were picked, if there are any: [position][layer][pick], or -1 where none ran.
+
+        Rounding decides a near-tie between two experts, so logits compare only with those of the same routes.
+        """
+        shape = self.target.shape
+        size = (len(tokens), shape.layers, shape.picks)
+        routes = torch.full(size, -1, dtype=torch.int32, device=self.backend.device) if shape.experts else None
+        return self.logits(tokens, skip, routes), routes
+
+    def prefill_logits(self, tokens: list[int], routes: torch.Tensor | None = None) -> torch.Tensor:
         """From PyTorch's float32 products of the same weights, which share nothing with the kernel's."""
         with self.scheduler.turn():
-            return self.target.chunk(Lease(), len(tokens), torch.float32).logits(tokens)
+            return self.target.chunk(Lease(), len(tokens), torch.float32)[0].logits(tokens, routes)
 
     def close(self) -> None:
         """A stream that is still held keeps the engine alive, so the memory is let go by hand."""
@@ -92,12 +106,13 @@ class Engine:
     def _check_kernel(self) -> None:
         """Compares a few rows of the new kernel with the prefill path."""
         tokens = [(7919 * index + 100) % self.target.shape.vocabulary for index in range(_core.MAX_ROWS + 1)]
-        expected = self.prefill_logits(tokens)
         try:
-            error = float((self.logits(tokens) - expected).norm() / expected.norm().clamp(min=1e-30))
+            logits, routes = self.routed_logits(tokens)
+            expected = self.prefill_logits(tokens, routes)
+            error = float((logits - expected).norm() / expected.norm().clamp(min=1e-30))
             finding = None if error <= SELF_CHECK_ERROR else f"its logits are {error:.0%} from the prefill path's"
         except KernelError as failure:
-            if not expected.isfinite().all():
+            if not self.prefill_logits(tokens).isfinite().all():
                 raise  # both paths agree, so the weights are at fault
             finding = str(failure)
         if finding:

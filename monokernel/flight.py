@@ -6,17 +6,27 @@ import numpy as np
 import torch
 
 from monokernel import _core
-from monokernel._core import EMPTY, OPENS_STEP, REPLY_END
+from monokernel._core import EMPTY, OPENS_STEP, REPLY_END, Stage
 from monokernel.backends.base import Backend, Kernel, Run
 from monokernel.errors import KernelError
 
-LAYER_STAGES = (
-    "the QKV projection",
-    "attention",
-    "the output projection",
-    "the gate projection",
-    "the down projection",
-)
+STAGE_NAMES = {
+    Stage.FUSE: "the input projection",
+    Stage.QKV: "the QKV projection",
+    Stage.ATTENTION: "attention",
+    Stage.OUTPUT: "the output projection",
+    Stage.DELTA_IN: "the QKV projection",
+    Stage.DELTA_RATES: "the projection of the rates",
+    Stage.RECURRENCE: "the recurrence",
+    Stage.DELTA_OUT: "the output projection",
+    Stage.ROUTER: "the router",
+    Stage.GATE_UP: "the gate projection",
+    Stage.EXPERT_GATE_UP: "the experts' gate projection",
+    Stage.DOWN: "the down projection",
+    Stage.EXPERT_DOWN: "the experts' down projection",
+    Stage.HEAD: "the LM head",
+    Stage.VOTE: "the vote",
+}
 PROGRESS_WORDS = 2
 
 
@@ -69,12 +79,11 @@ class Flight:
             self._run.join()
             self.memory = []
 
-    def error(self, verdict: int, layers: list[int]) -> KernelError:
-        """`layers` has each model's count."""
+    def error(self, verdict: int, shapes: list[_core.Shape]) -> KernelError:
         if verdict == _core.STALLED:
-            place = _name_place(int(self._alarm[1]), layers)
+            place = _name_place(int(self._alarm[1]), shapes)
             return KernelError(f"a worker stalled: the others gave up waiting at {place}")
-        place = _name_place(verdict - _core.NOT_FINITE, layers)
+        place = _name_place(verdict - _core.NOT_FINITE, shapes)
         return KernelError(f"a NaN or an infinity appeared at or just before {place}; check the weights")
 
 
@@ -150,11 +159,10 @@ class Reply:
         return self._ending
 
 
-def _name_place(place: int, layers: list[int]) -> str:
-    role, place = divmod(place + 1, _core.DRAFT_PLACES)
-    layer, stage = divmod(place - 1, len(LAYER_STAGES))
-    if layer < 0:
-        name = "the embedding"
-    else:
-        name = f"{LAYER_STAGES[stage]} of layer {layer}" if layer < layers[role] else ("the LM head", "the vote")[stage]
+def _name_place(place: int, shapes: list[_core.Shape]) -> str:
+    role, after = divmod(place + 1, _core.DRAFT_PLACES)
+    shape, place = shapes[role], after - 1
+    name = "the embedding" if place < 0 else STAGE_NAMES[shape.stage_at(place)]
+    if 0 <= (layer := place // shape.layer_places) < shape.layers:
+        name += f" of layer {layer}"
     return name + " of the draft model" * role

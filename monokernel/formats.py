@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from monokernel.description import Linear, Stack
 from monokernel.errors import CheckpointError, UnsupportedModelError
 from monokernel.files import Files
 from monokernel.quantised import FINEST_GROUP, WHOLE_ROW, Code, Quantised
 from monokernel.tensors import FLOATS, Tensors
 
-METHODS = ("compressed-tensors", "fp8", "awq", "gptq")
+METHODS = ("compressed-tensors", "fp8", "awq", "gptq", "mxfp4")
 COMPRESSIONS = ("float-quantized", "naive-quantized", "pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
 GROUPS = [FINEST_GROUP << shift for shift in range(10)]
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight outputs
@@ -80,7 +81,7 @@ def _constraints(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, tuple[An
         yield from of(config, adapter=(None,), rotation=(None,))
         for override in (config.get("dynamic") or {}).values():
             yield from of(override or {}, bits=(None, 4), group_size=groups)
-    else:
+    elif method == "compressed-tensors":
         yield from of(config, format=COMPRESSIONS, kv_cache_scheme=(None,), transform_config=(None, {}))
         yield "sparsity_config.format", (config.get("sparsity_config") or {}).get("format"), (None, "dense")
         for scheme in config["config_groups"].values() if config.get("config_groups") else ():
@@ -92,9 +93,11 @@ def _constraints(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, tuple[An
             yield from of(scheme, format=(None, *COMPRESSIONS))
 
 
-def find(config: Mapping[str, Any], tensors: Tensors, name: str, outputs: int, columns: int) -> Stored | None:
+def find(config: Mapping[str, Any], tensors: Tensors, linear: Linear) -> Stored | None:
     """None if the module is not quantised."""
-    module = _Module(tensors, name, outputs, columns)
+    if isinstance(linear, Stack):
+        return _mxfp4_stack(tensors, linear) if f"{linear.module}_blocks" in tensors else None
+    module = _Module(tensors, linear.module, linear.outputs, linear.inputs)
     method = config["quant_method"].lower()
     if module.has("qweight") and method == "awq":
         return _awq(module)
@@ -223,11 +226,24 @@ def _mxfp4(module: _Module) -> Stored:
     packed = module.take("weight_packed", ("U8",), module.outputs, math.ceil(module.columns / 2))
     exponents = module.take("weight_scale", ("U8",), module.outputs, math.ceil(module.columns / FINEST_GROUP))
 
-    def read() -> Quantised:
-        scales = (exponents().int() << 23).view(torch.float32)
-        return Quantised(Code.FP4, _nibbles(packed(), module.columns).contiguous(), FINEST_GROUP, scales)
+    return module.stored(Code.FP4, FINEST_GROUP, lambda: _fp4(packed(), exponents(), module.columns))
 
-    return module.stored(Code.FP4, FINEST_GROUP, read)
+
+def _mxfp4_stack(tensors: Tensors, stack: Stack) -> Stored:
+    blocks, scales = f"{stack.module}_blocks", f"{stack.module}_scales"
+    groups = (stack.experts, stack.outputs // stack.experts, math.ceil(stack.inputs / FINEST_GROUP))
+    tensors.check(blocks, (*groups, FINEST_GROUP // 2), ("U8",))
+    tensors.check(scales, groups, ("U8",))
+
+    def read() -> Quantised:
+        return _fp4(tensors[blocks].view(stack.outputs, -1), tensors[scales].flatten(0, 1), stack.inputs)
+
+    return Stored(Code.FP4, FINEST_GROUP, read, {blocks, scales})
+
+
+def _fp4(packed: torch.Tensor, exponents: torch.Tensor, columns: int) -> Quantised:
+    scales = (exponents.int() << 23).view(torch.float32)
+    return Quantised(Code.FP4, _nibbles(packed, columns).contiguous(), FINEST_GROUP, scales)
 
 
 def _awq(module: _Module) -> Stored:

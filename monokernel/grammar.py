@@ -1,11 +1,12 @@
 """The grammar, in llguidance's Lark, of a reply that must be JSON or must call a tool."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from monokernel import harmony
 from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm, alternatives, choices, may_be
 
 MOST_SCHEMA_BYTES = 2**20
@@ -24,6 +25,8 @@ def make_grammar(form: ReplyForm, schema: Mapping[str, Any] | None, tokenizer: P
         return f"<[{added[text]}]>" if text in added else json.dumps(text)
 
     answers = [] if schema is None or form.must_call else [_json(schema)]
+    if form.harmony:
+        return _harmony(form, answers, tag)
     rules = []
     if form.tools:
         answers.append("call" if form.one_call else r'call ("\n" call)*')
@@ -43,6 +46,18 @@ def make_grammar(form: ReplyForm, schema: Mapping[str, Any] | None, tokenizer: P
     return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
 
 
+def _harmony(form: ReplyForm, answers: list[str], tag: Callable[[str], str]) -> str:
+    """The prompt ends in the first message's role. An end-of-sequence token ends the last message."""
+    start, channel, constrain, message, end = map(tag, harmony.HARMONY_TAGS[:5])
+    endings = [f'"final" {message} {answer}' for answer in answers]
+    for name, schema in form.tools.items():
+        endings.append(
+            f'{json.dumps(f"commentary to=functions.{name} ")} {constrain} "json" {message} {_arguments(schema)}'
+        )
+    thought = f'"analysis" {message} REASONING {end} {start} "assistant" {channel}'
+    return f"start: {channel} ({thought})? ({' | '.join(endings)})\nREASONING: {ANYTHING}"
+
+
 def _json(schema: Mapping[str, Any]) -> str:
     try:
         text = json.dumps({**LAYOUT, **schema}, allow_nan=False)
@@ -55,9 +70,13 @@ def _json(schema: Mapping[str, Any]) -> str:
 
 def _json_call(name: str, schema: Mapping[str, Any]) -> str:
     opening = f'{{"name": {json.dumps(name)}, "arguments": '
+    return f'{json.dumps(opening)} {_arguments(schema)} "}}"'
+
+
+def _arguments(schema: Mapping[str, Any]) -> str:
     # Unless the schema says otherwise, a tool takes only the parameters that it lists.
     closed = {"additionalProperties": False} if "properties" in schema else {}
-    return f'{json.dumps(opening)} {_json({"type": "object", **closed, **schema})} "}}"'
+    return _json({"type": "object", **closed, **schema})
 
 
 def _xml_call(name: str, schema: Mapping[str, Any]) -> str:

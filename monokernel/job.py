@@ -11,7 +11,7 @@ import torch
 from monokernel._core import Role
 from monokernel.flight import Reply
 from monokernel.guide import Guide
-from monokernel.kv_cache import Lease
+from monokernel.kv_cache import Lease, Mark
 from monokernel.options import Settings
 
 
@@ -24,6 +24,8 @@ class Job:
     prediction: Sequence[int] = ()
     guide: Guide | None = None
     logits_from: int | None = None  # if set, the job wants the logits from this position on, and no tokens
+    routes: torch.Tensor | None = None  # if set, receives the experts that are picked: [position][layer][pick]
+    mark: Mark | None = None  # where the next turn is likeliest to part from this prompt
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -5,7 +5,8 @@ A page that two sequences share is full, and is never written again. A sequence 
 
 import weakref
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,16 @@ from monokernel.errors import NotEnoughMemoryError
 from monokernel.rope import Rope
 
 MOST_CONVERSATIONS = 32
+REQUEST_STATES = 3  # of a recurrent model: its own, and two snapshots
 
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE_POSITIONS)
+
+
+def state_pages(shape: _core.Shape) -> int:
+    """How many pages a recurrent state counts as."""
+    return -(-shape.state_bytes // shape.page_bytes)
 
 
 class Page:
@@ -28,15 +35,29 @@ class Page:
         self.memory, self.address = memory, memory.data_ptr()
 
 
+class Mark(NamedTuple):
+    """A position before which a recurrent state is worth keeping."""
+
+    position: int
+    lasts: bool  # whether a later turn may come back to it after many others
+
+
+class Snapshot(NamedTuple):
+    state: Page
+    lasts: bool
+
+
 @dataclass(eq=False)
 class Conversation:
     tokens: NDArray[np.int32]
     pages: list[Page]
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
 
-    def shared_length(self, tokens: NDArray[np.int32]) -> int:
-        length = min(len(tokens), len(self.tokens))
-        differs = tokens[:length] != self.tokens[:length]
-        return int(differs.argmax()) if differs.any() else length
+
+def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 class Lease:
@@ -46,12 +67,16 @@ class Lease:
         self.pages: list[Page] = []
         self.computed = 0  # how many positions have entries
         self.seated = False
+        # For recurrent layers. A snapshot has been taken once `computed` is past it.
+        self.state: Page | None = None
+        self.marks: list[Mark] | None = None
+        self.snapshots: dict[int, Snapshot] = {}
 
     def trim(self, positions: int) -> None:
         del self.pages[pages_for(positions) :]
 
     def clear(self) -> None:
-        self.pages, self.computed = [], 0
+        self.pages, self.computed, self.state, self.snapshots = [], 0, None, {}
 
 
 @dataclass(frozen=True)
@@ -60,14 +85,15 @@ class SequenceView:
 
     record: _core.Sequence
     memory: object
+    states: _core.States = field(default_factory=_core.States)
 
 
 class KvCache:
     """It is used only in a turn, when no launch is running."""
 
-    def __init__(self, shape: _core.Shape, rope: Rope, device: torch.device, capacity: int) -> None:
-        self._shape, self._rope, self._device, self.capacity = shape, rope, device, capacity
-        self._turns = torch.empty(0, 2, shape.head_width // 2, dtype=torch.float32, device=device)
+    def __init__(self, shape: _core.Shape, ropes: tuple[Rope, ...], device: torch.device, capacity: int) -> None:
+        self._shape, self._ropes, self._device, self.capacity = shape, ropes, device, capacity
+        self._turns = torch.empty(0, len(ropes), 2, shape.head_width // 2, dtype=torch.float32, device=device)
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._kept: list[Conversation] = []  # the least recently used first
@@ -78,37 +104,23 @@ class KvCache:
 
     def free_pages(self) -> int:
         """How many can be had with nothing evicted."""
-        return self.capacity - len(self._live)
+        return self.capacity - self.live_pages
 
-    def offer(self, tokens: list[int], pages: list[Page]) -> None:
-        """Keeps the tokens' entries for later requests."""
-        if not tokens:
+    def offer(self, tokens: list[int], lease: Lease) -> None:
+        """Keeps the lease's entries for later requests."""
+        if not lease.computed:
             return
-        new = Conversation(np.asarray(array("i", tokens)), pages[: pages_for(len(tokens))])
-        related = {old: old.shared_length(new.tokens) for old in self._kept}
+        new = Conversation(np.asarray(array("i", tokens[: lease.computed])), lease.pages[: pages_for(lease.computed)])
+        related = {old: shared_length(old.tokens, new.tokens) for old in self._kept}
         # Of two conversations where one continues the other, only the longer is kept.
         new = next((old for old, length in related.items() if length == len(new.tokens)), new)
         others = [old for old, length in related.items() if length < len(old.tokens) and old is not new]
+        new.snapshots = self._snapshots(lease, related | {new: len(new.tokens)})
         self._kept = [*others, new][-MOST_CONVERSATIONS:]
 
-    def reuse(self, tokens: list[int], lease: Lease) -> None:
+    def reuse(self, tokens: list[int], lease: Lease, mark: Mark | None = None) -> None:
         """Gives the lease the longest prefix of the tokens that has entries."""
-        self._leases.add(lease)
-        wanted = np.asarray(array("i", tokens))
-        lengths = [conversation.shared_length(wanted) for conversation in self._kept]
-        if (length := max(lengths, default=0)) == 0:
-            return
-        source = self._kept[lengths.index(length)]
-        # To share a system prompt with a conversation is not to use it.
-        if 2 * length >= len(source.tokens):
-            self._kept.remove(source)
-            self._kept.append(source)
-        pages = source.pages[: pages_for(length)]
-        del source  # so that evicting it frees its other pages
-        if length % PAGE_POSITIONS:
-            original, pages[-1] = pages[-1], self._new_page(lease)
-            pages[-1].memory.copy_(original.memory)
-        lease.pages, lease.computed = pages, length
+        self._share(tokens, lease)
 
     def view(self, lease: Lease, positions: int) -> SequenceView:
         """Adds pages to the lease, until it holds that many positions."""
@@ -118,11 +130,47 @@ class KvCache:
             pages.append(self._new_page(lease))
         # The RoPE table is made a page at a time, so that no entry depends on how it grew.
         if starts := range(len(self._turns), positions, PAGE_POSITIONS):
-            new = [self._rope.turns(start, start + PAGE_POSITIONS, self._shape.head_width) for start in starts]
+            width = self._shape.head_width
+            new = [
+                torch.stack([rope.turns(at, at + PAGE_POSITIONS, width) for rope in self._ropes], 1) for at in starts
+            ]
             self._turns = torch.cat([self._turns, torch.cat(new).to(self._device)])
         table = torch.tensor([page.address for page in pages], dtype=torch.int64, device=self._device)
         record = _core.Sequence(pages=table.data_ptr(), turns=self._turns.data_ptr())
         return SequenceView(record, (table, self._turns, [*pages]))
+
+    def _share(self, tokens: list[int], lease: Lease) -> int:
+        """Returns the longest prefix that any conversation has, which recurrent layers may not be able to use."""
+        self._leases.add(lease)
+        lease.clear()
+        wanted = np.asarray(array("i", tokens))
+        shared = [shared_length(conversation.tokens, wanted) for conversation in self._kept]
+        lengths = list(map(self._resumable, self._kept, shared))
+        if length := max(lengths, default=0):
+            source = self._kept[lengths.index(length)]
+            # To share a system prompt with a conversation is not to use it.
+            if 2 * length >= len(source.tokens):
+                self._kept.remove(source)
+                self._kept.append(source)
+            pages, snapshot = source.pages[: pages_for(length)], source.snapshots.get(length)
+            del source  # so that evicting it frees its other pages
+            if length % PAGE_POSITIONS:
+                original, pages[-1] = pages[-1], self._new_page(lease)
+                pages[-1].memory.copy_(original.memory)
+            self._resume(lease, snapshot)
+            lease.pages, lease.computed = pages, length
+        return max(shared, default=0)
+
+    # StateCache replaces these three.
+
+    def _resumable(self, conversation: Conversation, shared: int) -> int:
+        return shared
+
+    def _resume(self, lease: Lease, snapshot: Snapshot | None) -> None:
+        """KV entries are all that there is."""
+
+    def _snapshots(self, lease: Lease, related: dict[Conversation, int]) -> dict[int, Snapshot]:
+        return {}
 
     def _evict(self, sparing: Lease) -> bool:
         """Drops the least recently used conversation, or failing that the pages of a request that is not running."""
@@ -136,12 +184,15 @@ class KvCache:
         return False
 
     def _new_page(self, lease: Lease) -> Page:
+        page = self._allocate(lease, self._shape.page_bytes, 1)
+        self._live.add(page)
+        return page
+
+    def _allocate(self, lease: Lease, nbytes: int, pages: int) -> Page:
         while True:
             try:
-                if len(self._live) < self.capacity:
-                    page = Page(torch.empty(self._shape.page_bytes, dtype=torch.uint8, device=self._device))
-                    self._live.add(page)
-                    return page
+                if pages <= self.free_pages():
+                    return Page(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
             except torch.OutOfMemoryError:
                 pass  # something else has taken memory that was free at load
             if not self._evict(sparing=lease):

@@ -28,7 +28,9 @@ class Launcher:
         self._ballots = torch.empty(_core.BALLOT_WORDS * backend.workers, dtype=torch.int32, device=backend.device)
         self._logits = torch.empty(_core.MAX_ROWS + 1, self._outputs, dtype=torch.float32, device=backend.device)
         sizes = [instance.weights.bytes_per_token for instance in instances]
-        self.assume_costs(backend.row_cost, sizes[-1] / sizes[0], timed=True)
+        # Neighbouring tokens have about half of their experts in common.
+        row_cost = backend.row_cost + instances[0].weights.expert_bytes_per_token / sizes[0] / 2
+        self.assume_costs(row_cost, sizes[-1] / sizes[0], timed=True)
 
     def assume_costs(self, row: float, draft_pass: float, timed: bool = False) -> None:
         """Of each row after the first and of the draft model, in plain steps. If `timed`, the kernel corrects them."""
@@ -83,9 +85,10 @@ class Launcher:
         sampling = self._sampling(job, addresses)
         job.reply = Reply(flight, len(job.tokens), end, sampling.reply_words)
         job.unread.append(job.reply)
-        flight.memory += [views, job.tensors, job.reply.memory, job.guide]
+        flight.memory += [views, job.tensors, job.reply.memory, job.guide, job.routes]
         request = _core.Request(
             sequences=[view.record for view in views],
+            states=[view.states for view in views],
             sampling=sampling,
             text=addresses["text"],
             tokens_at=len(job.tensors["text"]) - job.end,
@@ -97,6 +100,7 @@ class Launcher:
             logits=addresses.get("logits", 0),
             mask=job.guide.memory.data_ptr() if job.guide else 0,
             logits_from=job.logits_from or 0,
+            routes=0 if job.routes is None else job.routes.data_ptr(),
             **job.reply.request_fields(),
         )
         flight.requests.append(request)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from monokernel._core import MAX_ROWS, PAGE_POSITIONS, Shape, Stage
 from monokernel.backends.base import Backend
 from monokernel.errors import NotEnoughMemoryError
-from monokernel.kv_cache import pages_for
+from monokernel.kv_cache import REQUEST_STATES, pages_for, state_pages
 
 MARGIN = 0.01  # for the allocator's rounding and the compiled kernel
 PREFILL_SHARE = 1 / 16
@@ -48,7 +48,12 @@ def divide_memory(
     for_prefill = int(PREFILL_SHARE * min(backend.total_memory(), storage.max_memory or 2**63))
     slice_bytes = min(LARGEST_SLICE, for_prefill // 4)
     size = backend.prefill_dtype.itemsize
-    widest = max(shape.outputs(Stage.GATE_UP) + shape.columns(Stage.DOWN), 2 * shape.outputs(Stage.QKV))
+    widest = max(
+        shape.outputs(Stage.GATE_UP) + shape.columns(Stage.DOWN),
+        (2 + shape.gated_attention) * shape.outputs(Stage.QKV),
+        shape.picks * (2 * shape.stream_width + 2 * shape.outputs(Stage.EXPERT_GATE_UP)),
+        2 * shape.outputs(Stage.DELTA_IN) + shape.delta_channels * 4 // size,
+    )
     token_bytes = (4 + size) * shape.stream_width + size * widest
     chunk = backend.longest_chunk
     while chunk > 16 and chunk * token_bytes > for_prefill - slice_bytes:
@@ -58,13 +63,18 @@ def divide_memory(
     fixed += 4 * (MAX_ROWS + 1) * shape.outputs(Stage.HEAD)
     fixed += slice_bytes + min(chunk, wanted or limit) * token_bytes
     # A position also has its row of the RoPE table, and a copy of one layer's entries during prefill.
-    page = sum(one.page_bytes + PAGE_POSITIONS * one.head_width * (4 + 2 * size * one.kv_heads) for one in shapes)
+    page = sum(
+        one.page_bytes + PAGE_POSITIONS * one.head_width * (4 + 4 * one.local_rope + 2 * size * one.kv_heads)
+        for one in shapes
+    )
     pages = int(available * (1 - MARGIN) - fixed) // page
-    fits = (pages - 1) * PAGE_POSITIONS  # one is spare, for the copy of a part-filled page
+    # A page and a state are spare, for copies.
+    reserved = 1 + (REQUEST_STATES + 1) * max(map(state_pages, shapes))
+    fits = (pages - reserved) * PAGE_POSITIONS
     if fits < 1:
         raise NotEnoughMemoryError(
-            f"the model needs {gigabytes((fixed + 2 * page) / (1 - MARGIN))}, of which {gigabytes(weight_bytes)} is "
-            f"weights, and {gigabytes(available)} is available"
+            f"the model needs {gigabytes((fixed + (reserved + 1) * page) / (1 - MARGIN))}, of which "
+            f"{gigabytes(weight_bytes)} is weights, and {gigabytes(available)} is available"
         )
     if wanted is not None and wanted > fits:
         raise NotEnoughMemoryError(
@@ -73,4 +83,4 @@ def divide_memory(
         )
     context = wanted or min(limit, fits)
     # Conversations that are merely kept leave half of the memory to other programs.
-    return Budget(context, max(pages_for(context) + 1, pages // 2), chunk, slice_bytes)
+    return Budget(context, max(pages_for(context) + reserved, pages // 2), chunk, slice_bytes)

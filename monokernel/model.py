@@ -6,8 +6,9 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
+import numpy as np
 import torch
 from llguidance import LLTokenizer
 from transformers import PreTrainedTokenizerBase
@@ -20,7 +21,9 @@ from monokernel.engine import Engine
 from monokernel.errors import ContextError, PromptError
 from monokernel.grammar import make_grammar
 from monokernel.guide import Guide, guide_tokens
+from monokernel.harmony import CALL, CHANNEL, HARMONY_TAGS, HarmonyParser
 from monokernel.job import Job
+from monokernel.kv_cache import Mark, shared_length
 from monokernel.memory import Storage
 from monokernel.options import Options, Settings, check_options, is_integer, read_defaults
 from monokernel.outputs import Chunk, Completion
@@ -83,7 +86,12 @@ class Model:
         choosable = self._vocabulary
         if self.tokenizer is not None:
             self._special, self._encoder = special_ids(self.tokenizer), Encoder(self.tokenizer, storage.prefix_cache)
-            self._tags = {token for text, token in self.tokenizer.get_added_vocab().items() if text in TAGS}
+            added = self.tokenizer.get_added_vocab()
+            self._tags, self._harmony_tags = (
+                {added[tag] for tag in tags if tag in added} for tags in (TAGS, HARMONY_TAGS)
+            )
+            # The first release of gpt-oss did not list it.
+            self._eos += [added[CALL]] if CALL in added and CHANNEL in added and added[CALL] not in self._eos else []
             choosable = min(choosable, max(self.tokenizer.get_vocab().values()) + 1)
         self._engine: Engine | None = Engine([checkpoint, *filter(None, [draft])], backend, storage, choosable)
         self.max_context = self._engine.max_context
@@ -113,11 +121,15 @@ class Model:
         max_tokens = min(settings.max_tokens or self.max_context, self.max_context - len(ids))
         prediction = encode_prediction(settings.prediction, self.tokenizer, self._vocabulary)[: self.max_context]
         job = Job(ids, settings, max_tokens, sorted({*eos, *settings.stop_token_ids}), prediction, guide)
+        if any(instance.shape.recurrent_layers for instance in engine.instances):
+            job.mark = self._mark(prompt, settings, ids)
         text = None
         if self.tokenizer is not None:
-            hidden = self._special - self._tags if form.is_parsed else self._special
-            text = ReplyText(Detokenizer(self.tokenizer, hidden, ids, isinstance(prompt, str)), settings.stop)
-        return job, chunks(job, engine.generate(job), text, started, ReplyParser(form) if form.is_parsed else None)
+            marked = self._harmony_tags if form.harmony else set()
+            hidden = self._special - marked - (self._tags if form.is_parsed else set())
+            text = ReplyText(Detokenizer(self.tokenizer, hidden, ids, isinstance(prompt, str), marked), settings.stop)
+        parser = HarmonyParser(form) if form.harmony else ReplyParser(form) if form.is_parsed else None
+        return job, chunks(job, engine.generate(job), text, started, parser)
 
     def encode(self, prompt: Prompt, settings: Settings) -> tuple[list[int], ReplyForm]:
         """The prompt's ids, and what its reply may hold. Not part of the stable interface."""
@@ -165,6 +177,14 @@ class Model:
     def _guide_tokens(self) -> LLTokenizer:
         assert self.tokenizer is not None
         return guide_tokens(self.tokenizer, self._vocabulary, self._eos)
+
+    def _mark(self, prompt: Any, settings: Settings, ids: list[int]) -> Mark:
+        """The end of the last message. Templates drop the reasoning that follows it, once the user speaks again."""
+        if not is_chat(prompt):
+            return Mark(len(ids) - 1, lasts=True)
+        closed = {**settings.chat_template_kwargs, "add_generation_prompt": False}
+        messages = self.encode(prompt, replace(settings, chat_template_kwargs=closed))[0]
+        return Mark(shared_length(np.array(messages), np.array(ids[:-1])), lasts=prompt[-1]["role"] != "tool")
 
     def _check_settings(self, settings: Settings) -> None:
         if (settings.stop or settings.json_schema is not None) and self.tokenizer is None:

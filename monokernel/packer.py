@@ -11,13 +11,17 @@ from monokernel import _core
 from monokernel._core import Format, Stage
 from monokernel.backends.base import Arena, Backend
 from monokernel.checkpoint import Checkpoint
+from monokernel.description import Linear, Stack
 from monokernel.errors import CheckpointError, UnsupportedModelError
 from monokernel.memory import Storage
-from monokernel.projections import Projection, gate_up_order
+from monokernel.projections import STACKED, Order, Projection
 from monokernel.quantised import Quantised, kernel_format
 from monokernel.quantiser import balancing_factors, head_factors, quantise
 
 WANTED_FORMATS = {"auto": Format.PACKED, "bf16": Format.BF16, "fp8": Format.FP8, "int4": Format.INT4}
+# Small matrices whose outputs steer the others. They are never quantised at load.
+STEERING = (Stage.ROUTER, Stage.DELTA_RATES)
+DOWN = (Stage.DOWN, Stage.EXPERT_DOWN)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,14 @@ class PackedMatrix:
     outputs: int
     format: Format
     sources: torch.Tensor | None = None  # the input that each column multiplies, if they are not in order
+
+    @property
+    def nbytes(self) -> int:
+        return self.tiles.nbytes + self.notes.nbytes
+
+    @property
+    def biases(self) -> torch.Tensor:
+        return self.notes[self.outputs : 2 * self.outputs]
 
     def record(self) -> _core.Matrix:
         return _core.Matrix(
@@ -42,7 +54,7 @@ class PackedMatrix:
 class Intake:
     """What a matrix needs of whoever produces its input."""
 
-    divisors: torch.Tensor | None = None
+    divisors: torch.Tensor | None = None  # for a stack, a row for each expert
     order: torch.Tensor | None = None
 
 
@@ -57,7 +69,9 @@ def expected_format(checkpoint: Checkpoint, projection: Projection, storage: Sto
 
 
 def _wanted_format(projection: Projection, storage: Storage) -> Format:
-    return Format.PACKED if storage.exact_head and projection.stage == Stage.HEAD else WANTED_FORMATS[storage.weights]
+    wanted = WANTED_FORMATS[storage.weights]
+    exact = projection.stage in STEERING or (storage.exact_head and projection.stage == Stage.HEAD)
+    return Format.PACKED if exact and wanted != Format.BF16 else wanted
 
 
 def _kept_format(checkpoint: Checkpoint, projection: Projection, storage: Storage) -> Format | None:
@@ -65,7 +79,7 @@ def _kept_format(checkpoint: Checkpoint, projection: Projection, storage: Storag
     stored = [found for linear in projection.parts if (found := checkpoint.quantised.get(linear))]
     if len(stored) < len(projection.parts) or len({one.code for one in stored}) > 1 or storage.weights == "bf16":
         return None
-    if projection.stage == Stage.OUTPUT and checkpoint.description.head_dim % 8:
+    if projection.input_padding:
         return None  # padding the heads would move columns out of their groups
     format = kernel_format(stored[0].code, min(one.group for one in stored))
     return format if _core.code_bits(format) <= _core.code_bits(_wanted_format(projection, storage)) else None
@@ -85,67 +99,82 @@ class Packer:
 
     def pack(self, projection: Projection, reader: Intake) -> tuple[PackedMatrix, Intake]:
         """`reader` is what the down projection needs, if this is its gate and up projection."""
-        biases = self._biases(projection)
         if reader.order is not None:
-            projection = replace(projection, order=gate_up_order(self._shape, reader.order.numpy()))
+            projection = replace(projection, order=_reordered(projection.order, reader.order))
+        biases, stage = self._biases(projection), projection.stage
         parts, intake = [], Intake()
         if _kept_format(self._checkpoint, projection, self._storage) is not None:
             parts = [self._checkpoint.quantised[linear].read() for linear in projection.parts]
-        if not parts or not all(map(parts[0].stacks_with, parts)):
+            for linear, part in zip(projection.parts, parts, strict=True):
+                _check_finite(part, linear)
+        if (
+            not parts
+            or not all(map(parts[0].stacks_with, parts))
+            or (stage in STACKED and parts[0].sources is not None)
+        ):
             plain, wanted = self._plain(projection), _wanted_format(projection, self._storage)
             if _core.code_bits(wanted) > 8:
                 return self._pack_plain(plain, projection, biases), intake
-            intake = Intake(self._factors(plain, projection.stage) if wanted == Format.INT4 else None)
+            intake = Intake(self._factors(plain, stage) if wanted == Format.INT4 else None)
             factors = torch.ones(plain[0].shape[1]) if intake.divisors is None else intake.divisors
-            parts = [quantise(part, wanted, factors) for part in plain]
-        for linear, part in zip(projection.parts, parts, strict=True):
-            if not part.scales.isfinite().all():
-                raise CheckpointError(f"{linear.module} has a NaN or an infinity")
-        if projection.stage == Stage.DOWN:
+            parts = [
+                quantise(part, wanted, own) for part, own in zip(plain, factors.expand(len(plain), -1), strict=True)
+            ]
+            for index, part in enumerate(parts):
+                _check_finite(part, projection.parts[index * len(projection.parts) // len(parts)])
+        if stage == Stage.DOWN:
             intake, parts = replace(intake, order=parts[0].sources), [replace(parts[0], sources=None)]
         return self._pack_codes(parts, projection, biases, reader.divisors), intake
 
     def _factors(self, parts: list[torch.Tensor], stage: Stage) -> torch.Tensor | None:
+        """None where the input has no gain to take them, or has other readers."""
+        model = self._checkpoint.description
         if stage == Stage.HEAD:
-            return head_factors(self._checkpoint.tensors[self._checkpoint.description.final_norm])
-        # Errors in the values cost more than those in the queries and the keys.
-        return None if stage == Stage.OUTPUT else balancing_factors(parts[-1:] if stage == Stage.QKV else parts)
+            return head_factors(self._checkpoint.tensors[model.final_norm.name].float() + model.gain_offset)
+        if stage in DOWN:
+            return torch.stack([balancing_factors([part]) for part in parts])
+        if stage == Stage.QKV:  # errors in the values cost more than those in the queries and the keys
+            return balancing_factors(parts[-1:])
+        return balancing_factors(parts) if stage == Stage.GATE_UP and not model.experts else None
 
     def _plain(self, projection: Projection) -> list[torch.Tensor]:
-        """bf16, unless that would change a float16 value. Many float16 checkpoints were converted from bf16."""
-        tensors, quantised, shape = self._checkpoint.tensors, self._checkpoint.quantised, self._shape
+        """A matrix for each part, or for each expert of a stack. They are in bf16, unless that would change a float16
+        value. Many float16 checkpoints were converted from bf16.
+        """
+        tensors, quantised = self._checkpoint.tensors, self._checkpoint.quantised
         stored = {linear: tensors[linear.weight] for linear in projection.parts if linear not in quantised}
         dtype = torch.float16 if any(map(_needs_float16, stored.values())) else torch.bfloat16
         if dtype == torch.float16 and any(part.dtype != dtype for part in stored.values()):
             raise UnsupportedModelError("float16 and other types are mixed within one layer's projections")
-        parts = [
-            (stored[one] if one in stored else quantised[one].read().dequantised()).to(dtype)
-            for one in projection.parts
-        ]
-        if projection.stage == Stage.OUTPUT and shape.head_width != shape.head_dim:
-            return [
-                pad(parts[0].view(shape.hidden, shape.heads, -1), (0, shape.head_width - shape.head_dim)).flatten(1)
-            ]
+        parts = []
+        for linear in projection.parts:
+            whole = stored[linear] if linear in stored else quantised[linear].read().dequantised()
+            if isinstance(linear, Stack) and linear in stored:
+                parts += [one.to(dtype).contiguous() for one in (whole.mT if linear.transposed else whole)]
+            else:
+                parts += whole.to(dtype).chunk(linear.experts if isinstance(linear, Stack) else 1)
+        if padding := projection.input_padding:
+            return [pad(parts[0].view(len(parts[0]), projection.input_runs, -1), (0, padding)).flatten(1)]
         return parts
 
-    def _biases(self, projection: Projection) -> torch.Tensor | None:
+    def _biases(self, projection: Projection) -> NDArray[np.float32] | None:
         if not any(linear.biased for linear in projection.parts):
             return None
-        tensors, sizes = self._checkpoint.tensors, self._checkpoint.description.linears()
-        return torch.cat(
-            [tensors[one.bias].float() if one.biased else torch.zeros(sizes[one][0]) for one in projection.parts]
-        )
+        tensors = self._checkpoint.tensors
+        parts = [
+            tensors[one.bias].float().flatten() if one.biased else torch.zeros(one.outputs) for one in projection.parts
+        ]
+        return _in_order(torch.cat(parts), projection)
 
     def _pack_plain(
-        self, parts: list[torch.Tensor], projection: Projection, biases: torch.Tensor | None
+        self, parts: list[torch.Tensor], projection: Projection, biases: NDArray[np.float32] | None
     ) -> PackedMatrix:
         bits = [part.contiguous().view(torch.uint16).numpy() for part in parts]
         plain = Format.FLOAT16 if parts[0].dtype == torch.float16 else Format.BF16
-        in_order = None if biases is None else _in_order(biases, projection)
         for format in [Format.PACKED] * (self._storage.weights != "bf16" and plain == Format.BF16) + [plain]:
             tiles = self._arena.stage(projection.tiles_bytes(self._shape, format))
             notes = _core.pack(
-                bits, projection.order, in_order, format, self._backend.layout, tiles.numpy(), torch.get_num_threads()
+                bits, projection.order, biases, format, self._backend.layout, tiles.numpy(), torch.get_num_threads()
             )
             if notes is not None:
                 return self._keep(tiles, notes, projection, format)
@@ -155,15 +184,15 @@ class Packer:
         self,
         parts: list[Quantised],
         projection: Projection,
-        biases: torch.Tensor | None,
+        biases: NDArray[np.float32] | None,
         up_divisors: torch.Tensor | None,
     ) -> PackedMatrix:
         format = kernel_format(parts[0].code, min(part.group for part in parts))
-        scales = torch.cat([part.scales[:, 0] if format == Format.FP8 else torch.ones(len(part)) for part in parts])
-        if up_divisors is not None:
-            scales[-len(up_divisors) :] /= up_divisors
-            if biases is not None:
-                biases[-len(up_divisors) :] /= up_divisors
+        own = [part.scales[:, 0] if format == Format.FP8 else torch.ones(len(part)) for part in parts]
+        scales = _in_order(torch.cat(own), projection)
+        for values in (scales, biases):
+            if values is not None and up_divisors is not None:
+                _divide_ups(values, up_divisors)
         sources = parts[0].sources
         if sources is not None:
             sources = torch.cat([sources, torch.arange(len(sources), self._shape.columns(projection.stage))])
@@ -172,8 +201,8 @@ class Packer:
             [part.codes.numpy() for part in parts],
             [part.notes(format) for part in parts],
             projection.order,
-            _in_order(scales, projection),
-            None if biases is None else _in_order(biases, projection),
+            scales,
+            biases,
             [] if sources is None else sources.tolist(),
             format,
             self._backend.layout,
@@ -194,6 +223,22 @@ class Packer:
 def _in_order(values: torch.Tensor, projection: Projection) -> NDArray[np.float32]:
     ordered: NDArray[np.float32] = pad(values, (0, 1)).numpy()[projection.order]  # -1 picks the zero at the end
     return ordered
+
+
+def _reordered(gate_up: Order, activations: torch.Tensor) -> Order:
+    both = gate_up.reshape(-1, 2, 2).swapaxes(0, 1).reshape(2, -1).copy()
+    both[:, : len(activations)] = both[:, activations.numpy()]
+    return both.reshape(2, -1, 2).swapaxes(0, 1).ravel()
+
+
+def _divide_ups(values: NDArray[np.float32], divisors: torch.Tensor) -> None:
+    ups = values.reshape(len(divisors), -1, 2, 2)[:, :, 1]
+    ups /= pad(divisors, (0, ups[0].size - divisors.shape[1]), value=1).numpy().reshape(ups.shape)
+
+
+def _check_finite(part: Quantised, linear: Linear) -> None:
+    if not part.scales.isfinite().all():
+        raise CheckpointError(f"{linear.module} has a NaN or an infinity")
 
 
 def _needs_float16(part: torch.Tensor) -> bool:

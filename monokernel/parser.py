@@ -22,12 +22,13 @@ class ReplyForm:
     thinking: Literal["no", "maybe", "begun"] = "no"
     tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's arguments
     xml: bool = False  # Qwen's format for calls; else Hermes JSON
+    harmony: bool = False  # in place of either, and of the tags around reasoning
     must_call: bool = False
     one_call: bool = False
 
     @property
     def is_parsed(self) -> bool:
-        return self.thinking != "no" or bool(self.tools)
+        return self.harmony or self.thinking != "no" or bool(self.tools)
 
 
 @dataclass
@@ -174,8 +175,17 @@ def _read_json(body: str) -> ToolCall | None:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments", {})
-    arguments = _loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = read_arguments(arguments) if isinstance(arguments, str) else arguments
     return ToolCall(call["name"], arguments) if isinstance(arguments, dict) else None
+
+
+def read_arguments(text: str) -> dict[str, Any] | None:
+    """None unless the text is a JSON object, or blank."""
+    try:
+        arguments = _loads(text.strip() or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def _loads(text: str) -> Any:

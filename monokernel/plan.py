@@ -7,25 +7,43 @@ from numpy.typing import NDArray
 
 from monokernel._core import TILE_OUTPUTS, Shape, Stage
 
+# These add to the residual stream, whose tiles have one owner each.
+OWNED = (Stage.FUSE, Stage.OUTPUT, Stage.DELTA_OUT, Stage.DOWN, Stage.EXPERT_DOWN)
+
 
 def make_plan(shape: Shape, workers: int, streams_ahead: bool) -> NDArray[np.int32]:
-    """[worker][stage] of (first tile, count).
+    """[worker][stage] of (first tile, count). The tiles of EXPERT_GATE_UP are those of one row's experts.
 
-    A worker that streams weights ahead is busy whichever stage they belong to, so a layer's bytes are evened out.
-    Any other would idle, so each stage is.
+    A worker that streams weights ahead is busy whichever stage they belong to, so the bytes between two waits for a
+    route are evened out. Any other would idle, so each stage is.
     """
-    counts = np.zeros((workers, Stage.HEAD.value + 1), np.int32)
-    loads = [(0, worker) for worker in range(workers)]
-    # A tile of the residual stream brings two matrices with it, so those are dealt first.
-    for stages in ([Stage.OUTPUT, Stage.DOWN], [Stage.GATE_UP], [Stage.QKV], [Stage.HEAD]):
-        if not streams_ahead or stages == [Stage.HEAD]:
-            loads = [(0, worker) for worker in range(workers)]
-        cost = sum(map(shape.columns, stages))
-        dealt = [0] * workers
-        for _ in range(shape.outputs(stages[0]) // TILE_OUTPUTS):
-            load, worker = loads[0]
-            heapq.heapreplace(loads, (load + cost, worker))
-            dealt[worker] += 1
-        for stage in stages:
+    counts, idle = np.zeros((workers, Stage.HEAD.value + 1), np.int64), np.zeros(workers, np.int64)
+
+    def deal(loads: NDArray[np.int64], *stages: Stage) -> NDArray[np.int64]:
+        for stage in filter(shape.has, stages):
+            heap = sorted(zip((loads if streams_ahead else idle).tolist(), range(workers), strict=True))
+            dealt, cost = [0] * workers, shape.columns(stage)
+            for _ in range(
+                shape.outputs(stage) // TILE_OUTPUTS * (shape.picks if stage == Stage.EXPERT_GATE_UP else 1)
+            ):
+                load, worker = heap[0]
+                heapq.heapreplace(heap, (load + cost, worker))
+                dealt[worker] += 1
             counts[:, stage.value] = dealt
+            loads = loads + cost * counts[:, stage.value]
+        return loads
+
+    deal(idle, Stage.OUTPUT)
+    owned = counts[:, Stage.OUTPUT.value].copy()
+    for stage in filter(shape.has, OWNED):
+        counts[:, stage.value] = owned
+    mixer, down = owned * shape.columns(Stage.OUTPUT), owned * shape.columns(Stage.DOWN)
+    if shape.experts:
+        deal(owned * shape.picks * shape.columns(Stage.EXPERT_DOWN) + down, Stage.EXPERT_GATE_UP)
+        loads = deal(mixer, Stage.ROUTER, Stage.GATE_UP)
+    else:
+        loads = deal(mixer + down, Stage.GATE_UP)
+    deal(loads, Stage.QKV)
+    deal(loads, Stage.DELTA_IN, Stage.DELTA_RATES)
+    deal(idle, Stage.HEAD)
     return np.stack([counts.cumsum(0) - counts, counts], -1).astype(np.int32)

@@ -1,22 +1,29 @@
-"""Makes a long prompt's KV entries with PyTorch's matrix products and attention.
+"""Makes a long prompt's KV entries and recurrent state with PyTorch's matrix products and attention.
 
-The weights are held once, packed: each matrix is unpacked just before its product. Everything between the products
-is a chore of the kernel's own, in csrc/kernel/prefill.h.
+Everything between the products is a chore of the kernel's own, in csrc/kernel/prefill.h.
 """
 
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import linear
 
 from monokernel import _core
-from monokernel._core import TILE_OUTPUTS, ChoreKind, Format, Stage
+from monokernel._core import ChoreKind, LayerKind, Stage
 from monokernel.backends.base import Kernel
 from monokernel.errors import KernelError
-from monokernel.kv_cache import SequenceView
 from monokernel.prefill_attention import attend, padded_length
+from monokernel.prefill_experts import Routing
+from monokernel.prefill_products import Unpack, expert_products, product
 from monokernel.weights import Weights
+
+
+@dataclass(frozen=True)
+class Product:
+    """The next chore adds the biases."""
+
+    values: torch.Tensor
+    biases: torch.Tensor | None = None
 
 
 class PrefillChunk:
@@ -25,88 +32,147 @@ class PrefillChunk:
     def __init__(
         self,
         weights: Weights,
-        role: _core.Role,
         kernel: Kernel,
         dtype: torch.dtype,
         slice_bytes: int,
-        sequence: SequenceView,
+        chore: _core.Chore,
         start: int,
+        memory: object,
     ) -> None:
-        self._weights, self._kernel, self._shape = weights, kernel, weights.shape
-        self._dtype, self._slice_bytes, self._start = dtype, slice_bytes, start
-        self._device, self._sequence = weights.embedding.device, sequence
-        self._common = _core.Chore(
-            shape=self._shape,
-            role=role,
-            weights=weights.record(),
-            sequence=sequence.record,
-            float32=dtype == torch.float32,
+        """`chore` has the role, the sequences and the states, which lie in `memory`."""
+        self._weights, self._kernel, self._shape, self._common, self._memory = (
+            weights,
+            kernel,
+            weights.shape,
+            chore,
+            memory,
         )
+        self._dtype, self._slice_bytes, self._start, self._device = dtype, slice_bytes, start, weights.embedding.device
+        for name, value in {
+            "shape": self._shape,
+            "weights": weights.record(),
+            "float32": dtype == torch.float32,
+        }.items():
+            setattr(chore, name, value)
+        self._forced_routes: torch.Tensor | None = None
+        self._routes: torch.Tensor | None = None
 
-    def fill_cache(self, tokens: list[int], between_layers: Callable[[], None]) -> None:
-        """The last layer stops at its keys and values, since nothing reads the rest."""
-        last = self._shape.layers - 1
-        x = self._run_layers(tokens, last, between_layers)
-        self._queries(x, last)
+    def fill_cache(
+        self, tokens: list[int], between_layers: Callable[[], None], routes: torch.Tensor | None = None
+    ) -> None:
+        """`routes` receives the experts that are picked: [token][layer][pick]."""
+        self._routes, last = routes, self._shape.layers - 1
+        if self._shape.keeps_hidden:
+            self._run_layers(tokens, last + 1, between_layers)
+            self._chore(ChoreKind.KEEP_HIDDEN, 0, residual=self._residual)
+        elif self._weights.kinds[last] == LayerKind.RECURRENT:
+            self._recur(self._run_layers(tokens, last, between_layers), last)
+        else:  # nothing reads what follows the last layer's keys and values
+            self._queries(self._run_layers(tokens, last, between_layers), last)
         if not self._residual.sum().isfinite():
             raise KernelError(
                 f"a NaN or an infinity appeared in prefill, from position {self._start} on; check the weights"
             )
 
-    def logits(self, tokens: list[int]) -> torch.Tensor:
+    def logits(self, tokens: list[int], forced_routes: torch.Tensor | None = None) -> torch.Tensor:
+        self._forced_routes = forced_routes
         x = self._run_layers(tokens, self._shape.layers, lambda: None)
-        return self._project(x, 0, Stage.HEAD)[:, : self._shape.vocabulary]
+        return self.multiply(x, 0, Stage.HEAD)[:, : self._shape.vocabulary]
+
+    def multiply(self, x: torch.Tensor, layer: int, stage: Stage, exact: bool = False) -> torch.Tensor:
+        matrix = self._weights.matrices[self._shape.place(layer, stage)]
+        return product(x, matrix, self._unpacker(layer, stage), self._slice_bytes, exact)
 
     def _run_layers(self, tokens: list[int], layers: int, between_layers: Callable[[], None]) -> torch.Tensor:
         """Returns the normalised input of the next layer, or of the head."""
         self._count = len(tokens)
-        # A draft model's vocabulary may be the shorter.
-        ids = torch.tensor(tokens, device=self._device).clamp(max=self._shape.vocabulary - 1)
-        self._residual = self._weights.embedding[ids].float()
-        x = self._norm(0, 0, Stage.QKV)
+        self._residual = self._embed(tokens)
+        x = self._norm(None, 0, Stage.QKV)
         for layer in range(layers):
             between_layers()
-            x = self._norm(self._project(self._attend(x, layer), layer, Stage.OUTPUT), layer, Stage.GATE_UP)
-            x = self._gate(self._project(x, layer, Stage.GATE_UP), layer)
-            x = self._norm(self._project(x, layer, Stage.DOWN), layer + 1, Stage.QKV)
+            mix = self._recur if self._weights.kinds[layer] == LayerKind.RECURRENT else self._attend
+            x = self._norm(mix(x, layer), layer, Stage.GATE_UP)
+            x = self._norm(
+                (self._experts if self._shape.experts else self._feed_forward)(x, layer), layer + 1, Stage.QKV
+            )
         return x
 
-    def _chore(self, kind: ChoreKind, layer: int, start: int, count: int, **fields: object) -> None:
-        for name, value in {"kind": kind, "layer": layer, "start": start, "count": count, **fields}.items():
-            setattr(self._common, name, value.data_ptr() if isinstance(value, torch.Tensor) else value)
+    def _chore(self, kind: ChoreKind, layer: int, source: Product | None = None, **fields: object) -> None:
+        """Over the chunk's positions, unless the fields say otherwise."""
+        fields |= {"source": source and source.values, "biases": source and source.biases}
+        if "count" not in fields:
+            fields |= {"start": self._start, "count": self._count}
+        for name, value in {"kind": kind, "layer": layer, **fields}.items():
+            setattr(
+                self._common,
+                name,
+                value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value,
+            )
         self._kernel.chore(self._common)
 
     def _empty(self, *size: int) -> torch.Tensor:
         return torch.empty(size, dtype=self._dtype, device=self._device)
 
-    def _project(self, x: torch.Tensor, layer: int, stage: Stage) -> torch.Tensor:
-        """Without the bias, which the next chore adds."""
-        matrix = self._weights.matrices[self._shape.place(layer, stage)]
-        if matrix.sources is not None:
-            x = x[:, matrix.sources]
-        if matrix.format == Format.FLOAT16 and self._dtype == torch.bfloat16:
-            x = torch.cat([x, x], 1)  # for the two bf16 terms of each weight
-        tiles = matrix.outputs // TILE_OUTPUTS
-        at_once = max(self._slice_bytes // (TILE_OUTPUTS * x[0].nbytes), 1)
-        unpacked = self._empty(min(tiles, at_once) * TILE_OUTPUTS, x.shape[1])
-        y = self._empty(len(x), matrix.outputs)
-        for first in range(0, tiles, at_once):
-            count = min(at_once, tiles - first)
-            self._chore(ChoreKind.UNPACK, layer, first, count, stage=stage, out=unpacked)
-            if count == tiles:
-                return torch.mm(x, unpacked.T, out=y)
-            y[:, first * TILE_OUTPUTS :][:, : count * TILE_OUTPUTS] = linear(x, unpacked[: count * TILE_OUTPUTS])
-        return y
+    def _unpacker(self, layer: int, stage: Stage) -> Unpack:
+        return lambda first, count, out: self._chore(
+            ChoreKind.UNPACK, layer, start=first, count=count, stage=stage, out=out
+        )
 
-    def _norm(self, addend: torch.Tensor | Literal[0], layer: int, reader: Stage) -> torch.Tensor:
+    def _project(self, x: torch.Tensor, layer: int, stage: Stage) -> Product:
+        return Product(self.multiply(x, layer, stage), self._weights.matrices[self._shape.place(layer, stage)].biases)
+
+    def _embed(self, tokens: list[int]) -> torch.Tensor:
+        # A draft model's vocabulary may be the shorter.
+        ids = torch.tensor(tokens, dtype=torch.int32, device=self._device).clamp(max=self._shape.vocabulary - 1)
+        if not self._shape.fuses:
+            return self._weights.embedding[ids].float().mul_(self._shape.embedding_scale)
+        halves = self._empty(self._count, self._shape.columns(Stage.FUSE))
+        self._chore(ChoreKind.FUSE, 0, Product(ids), out=halves)
+        return self.multiply(halves, 0, Stage.FUSE).float()
+
+    def _norm(self, addend: Product | None, layer: int, reader: Stage) -> torch.Tensor:
         x = self._empty(self._count, self._shape.stream_width)
-        self._chore(ChoreKind.NORM, layer, 0, self._count, stage=reader, source=addend, out=x, residual=self._residual)
+        self._chore(ChoreKind.NORM, layer, addend, stage=reader, out=x, residual=self._residual)
         return x
 
-    def _gate(self, gate_up: torch.Tensor, layer: int) -> torch.Tensor:
-        x = self._empty(self._count, self._shape.columns(Stage.DOWN))
-        self._chore(ChoreKind.GATE, layer, 0, self._count, source=gate_up, out=x)
+    def _gate(self, gate_up: Product, count: int, stage: Stage) -> torch.Tensor:
+        x = self._empty(count, self._shape.outputs(stage) // 2)
+        self._chore(ChoreKind.GATE, 0, gate_up, count=count, stage=stage, out=x)
         return x
+
+    def _feed_forward(self, x: torch.Tensor, layer: int) -> Product:
+        return self._project(
+            self._gate(self._project(x, layer, Stage.GATE_UP), len(x), Stage.GATE_UP), layer, Stage.DOWN
+        )
+
+    def _experts(self, x: torch.Tensor, layer: int) -> Product:
+        shape, matrices = self._shape, self._weights.matrices
+        logits = self.multiply(x, layer, Stage.ROUTER, exact=True) + matrices[shape.place(layer, Stage.ROUTER)].biases
+        routing = Routing(logits, shape, None if self._forced_routes is None else self._forced_routes[:, layer])
+        if self._routes is not None:
+            self._routes[:, layer] = routing.picks
+
+        def project(pairs: torch.Tensor, stage: Stage) -> torch.Tensor:
+            stack = matrices[shape.place(layer, stage)]
+            y = expert_products(pairs, stack, routing, self._unpacker(layer, stage), self._slice_bytes)
+            return y.add_(stack.biases.view(shape.experts, -1).to(y.dtype)[routing.experts]) if shape.biased else y
+
+        gated = self._gate(
+            Product(project(x[routing.tokens], Stage.EXPERT_GATE_UP)), len(routing.tokens), Stage.EXPERT_GATE_UP
+        )
+        total = routing.combine(project(gated, Stage.EXPERT_DOWN))
+        if shape.ffn:
+            total.addcmul_(self._feed_forward(x, layer).values, routing.shared_weights)
+        return Product(total.to(self._dtype))
+
+    def _recur(self, x: torch.Tensor, layer: int) -> Product:
+        heads, rates = self._project(x, layer, Stage.DELTA_IN), self.multiply(x, layer, Stage.DELTA_RATES, exact=True)
+        values = torch.empty(self._count, self._shape.delta_channels, dtype=torch.float32, device=self._device)
+        mixed = self._empty(self._count, self._shape.columns(Stage.DELTA_OUT))
+        self._chore(ChoreKind.CONVOLVE, layer, heads, values=values)
+        self._chore(ChoreKind.RECUR, layer, Product(rates), values=values)
+        self._chore(ChoreKind.GATE_HEADS, layer, heads, values=values, out=mixed)
+        return self._project(mixed, layer, Stage.DELTA_OUT)
 
     def _heads(self, live: int, length: int, heads: int) -> torch.Tensor:
         """[length][heads][head_width], with zeros from `live` on."""
@@ -115,19 +181,26 @@ class PrefillChunk:
             tensor[live:] = 0
         return tensor
 
-    def _queries(self, x: torch.Tensor, layer: int, spare: int = 0) -> torch.Tensor:
-        """Also adds the layer's keys and values to the cache."""
-        qkv = self._project(x, layer, Stage.QKV)
-        queries = self._heads(self._count, self._count + spare, self._shape.heads)
-        self._chore(ChoreKind.ROTATE, layer, self._start, self._count, source=qkv, out=queries, residual=self._residual)
-        return queries
+    def _queries(self, x: torch.Tensor, layer: int, spare: int = 0) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Also adds the layer's keys and values to the cache. Returns the heads' gates too, if they have any."""
+        shape, qkv = self._shape, self._project(x, layer, Stage.QKV)
+        queries = self._heads(self._count, self._count + spare, shape.heads)
+        self._chore(ChoreKind.ROTATE, layer, qkv, out=queries, residual=self._residual)
+        if not shape.gated_attention or qkv.biases is None:
+            return queries, None
+        first = (shape.heads + 2 * shape.kv_heads) * shape.head_width
+        gates = slice(first, first + shape.columns(Stage.OUTPUT))
+        return queries, (qkv.values[:, gates] + qkv.biases[gates]).sigmoid_()
 
-    def _attend(self, x: torch.Tensor, layer: int) -> torch.Tensor:
-        window = self._weights.windows[layer]
-        begin = max(self._start + 1 - window, 0) if window else 0
+    def _attend(self, x: torch.Tensor, layer: int) -> Product:
+        shape = self._shape
+        window = shape.window * (self._weights.kinds[layer] == LayerKind.WINDOWED)
+        begin = max(self._start + 1 - window if window else 0, shape.first_position)
         length = self._start + self._count - begin
-        spare = padded_length(self._count, self._device) - self._count if self._start == 0 else 0
-        queries = self._queries(x, layer, spare)
-        keys, values = (self._heads(length, length + spare, self._shape.kv_heads) for _ in range(2))
-        self._chore(ChoreKind.RECALL, layer, begin, length, out=keys, values=values)
-        return attend(queries, keys, values, self._shape.query_scale, window)[: self._count].flatten(1)
+        spare = padded_length(self._count, self._device) - self._count if self._start == shape.first_position else 0
+        queries, gates = self._queries(x, layer, spare)
+        keys, values = (self._heads(length, length + spare, shape.kv_heads) for _ in range(2))
+        self._chore(ChoreKind.RECALL, layer, start=begin, count=length, out=keys, values=values)
+        sinks = self._weights.sinks[layer] if shape.sinks else None
+        mixed = attend(queries, keys, values, shape.query_scale, window, sinks)[: self._count].flatten(1)
+        return self._project(mixed if gates is None else (mixed * gates).to(self._dtype), layer, Stage.OUTPUT)

@@ -1,7 +1,7 @@
 """Causal attention for prefill, arranged so that PyTorch can use its fused kernels."""
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 MASKED_QUERIES = 512  # at a time, which bounds the mask
 GPU_LENGTH_STEP = 512
@@ -12,10 +12,20 @@ def padded_length(tokens: int, device: torch.device) -> int:
     return tokens if device.type == "cpu" else -(-tokens // GPU_LENGTH_STEP) * GPU_LENGTH_STEP
 
 
-def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    window: int,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
     """Each is [position][head][element], and the queries are those of the last positions. A window of 0 is none."""
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    count, _, width = queries.shape
     unwindowed = not 0 < window < len(keys)
+    if sinks is not None:
+        queries, keys, values = _with_sinks(queries, keys, values, sinks / scale)
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
     if unwindowed and len(queries) == len(keys):
         mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     elif unwindowed and queries.is_cuda:
@@ -23,10 +33,22 @@ def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scal
             q, k, v, _lower_right(len(queries), len(keys)), scale=scale, enable_gqa=True
         )
     else:
-        mixed = torch.cat(
-            [_masked(q, k, v, first, scale, window) for first in range(0, len(queries), MASKED_QUERIES)], 2
-        )
-    return mixed[0].transpose(0, 1)
+        firsts = range(0, len(queries), MASKED_QUERIES)
+        mixed = torch.cat([_masked(q, k, v, first, scale, window, sinks is not None) for first in firsts], 2)
+    return mixed[0].transpose(0, 1)[-count:, :, :width]
+
+
+def _with_sinks(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scores: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """A sink becomes a position before the first, with no value. Queries meet its key in two new elements."""
+    square = len(queries) == len(keys)
+    queries = pad(queries, (0, 8, 0, 0, int(square), 0))
+    keys, values = (pad(tensor, (0, 8, 0, 0, 1, 0)) for tensor in (keys, values))
+    queries[:, :, -2] = scores
+    queries[:, :, -1] = scores - queries[0, :, -2]  # what rounding took
+    keys[0, :, -2:] = 1
+    return queries, keys, values
 
 
 def _lower_right(queries: int, keys: int) -> torch.Tensor:
@@ -38,12 +60,20 @@ def _lower_right(queries: int, keys: int) -> torch.Tensor:
     return bias
 
 
-def _masked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first: int, scale: float, window: int) -> torch.Tensor:
+def _masked(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first: int, scale: float, window: int, sink: bool
+) -> torch.Tensor:
     part = q[:, :, first : first + MASKED_QUERIES]
     start = k.shape[2] - q.shape[2] + first
     begin, end = max(start + 1 - window, 0) if window else 0, start + part.shape[2]
-    age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(begin, end, device=q.device)
+    positions = torch.arange(begin - (sink and begin > 0), end, device=q.device)
+    age = torch.arange(start, end, device=q.device)[:, None] - positions
     visible = (age >= 0) & (age < (window or end))
+    if sink:
+        positions[0], visible[:, 0] = 0, True
     # The kernels that take a mask take no grouped heads. They get copies: CUDA's misreads a broadcast head.
-    k, v = (tensor[:, :, begin:end].repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    k, v = (
+        tensor[:, :, positions if sink else slice(begin, end)].repeat_interleave(q.shape[1] // k.shape[1], 1)
+        for tensor in (k, v)
+    )
     return scaled_dot_product_attention(part, k, v, visible, scale=scale)

@@ -17,7 +17,9 @@ LARGEST_FACTOR = 8
 
 def quantise(weights: torch.Tensor, format: Format, factors: torch.Tensor) -> Quantised:
     bits = weights.bfloat16().contiguous().view(torch.uint16).numpy()
-    codes, scales, zeros = map(torch.from_numpy, _core.quantise(bits, factors.numpy(), format, torch.get_num_threads()))
+    codes, scales, zeros = map(
+        torch.from_numpy, _core.quantise(bits, factors.contiguous().numpy(), format, torch.get_num_threads())
+    )
     if format == Format.FP8:
         return Quantised(Code.FP8, codes, WHOLE_ROW, scales)
     return Quantised(Code.INT4, codes, UNIT_COLUMNS, scales, zeros)

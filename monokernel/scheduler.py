@@ -23,7 +23,7 @@ from monokernel.errors import NotEnoughMemoryError, QueueFullError, one_line
 from monokernel.flight import Flight, Reply
 from monokernel.instance import Instance
 from monokernel.job import Job
-from monokernel.kv_cache import pages_for
+from monokernel.kv_cache import pages_for, state_pages
 from monokernel.launcher import Launcher
 from monokernel.seating import choose_seated
 
@@ -158,15 +158,14 @@ class Scheduler:
             seated = [other for other in seated if not other.error]
             if job in seated and (instance := self._prefiller(job)) and self._may_prefill(seated):
                 start = time.monotonic()
-                instance.prefill(
-                    job.tokens, job.leases[instance.role], job.prefill_end, partial(self._check_wanted, job)
-                )
+                instance.prefill(job, self._instances[0], partial(self._check_wanted, job))
                 self._next_chunk_at = start + (time.monotonic() - start) * (1 + DECODE_SHARE)
             self._launch([other for other in seated if not (other.cancelled or self._prefiller(other))])
         return 0.0
 
     def _seated(self, asker: Job, idle: bool) -> list[Job]:
-        return choose_seated(self._jobs[:], asker, idle, self._instances[0].cache.capacity)
+        state = max(state_pages(instance.shape) for instance in self._instances)
+        return choose_seated(self._jobs[:], asker, idle, self._instances[0].cache.capacity, state)
 
     def _leave_running(self, asker: Job) -> float:
         """How long the launch must still be left alone."""
@@ -182,14 +181,15 @@ class Scheduler:
     def _prefiller(self, job: Job) -> Instance | None:
         """A model that lacks too many of the job's entries to make them in the kernel."""
         instances = self._launcher.instances_for(job)
-        return next((one for one in instances if one.needs_prefill(job.leases[one.role], job.prefill_end)), None)
+        return next((one for one in instances if one.needs_prefill(job)), None)
 
     def _attach(self, job: Job) -> None:
         """Gives a job that has no entries whatever the prefix cache has."""
         for instance in self._launcher.instances_for(job):
             if not (lease := job.leases[instance.role]).pages:
                 # A job that lost its pages must not start from more of the cache than it did before.
-                instance.cache.reuse(job.tokens[: job.cached if job.attached else job.prefill_end], lease)
+                known = job.tokens[: job.cached if job.attached else job.prefill_end]
+                instance.cache.reuse(known, lease, job.mark if self._keeps_prefixes else None)
         if not job.attached:
             job.attached, job.cached = True, job.leases[Role.TARGET].computed
 
@@ -227,7 +227,7 @@ class Scheduler:
             for instance in self._instances:
                 lease = job.leases[instance.role]
                 if over and self._keeps_prefixes and job.logits_from is None:
-                    instance.cache.offer(job.tokens[: lease.computed], lease.pages)
+                    instance.cache.offer(job.tokens, lease)
                 lease.clear() if over else lease.trim(len(job.tokens))
             if job.gone:
                 self._jobs.remove(job)
@@ -240,13 +240,14 @@ class Scheduler:
         # However the launch ended, these entries are complete: a pass that is voted on has written them all.
         for instance in self._launcher.instances_for(job):
             job.leases[instance.role].computed = reply.computed(instance.role)
-            instance.partials_are_empty &= verdict != _core.STALLED
+            if verdict == _core.STALLED:  # some workers may have gone a pass further than others
+                instance.partials_are_empty, job.leases[instance.role].state = False, None
         # A NaN may be another request's, or come of a guess. The job fails only if it does so alone, with no guesses.
         job.suspect = _failed(reply) and verdict != _core.STALLED and (shared or job.speculates)
         if job.suspect:
             job.speculates = False
         elif _failed(reply):
-            job.error = reply.flight.error(verdict, [instance.shape.layers for instance in self._instances])
+            job.error = reply.flight.error(verdict, [instance.shape for instance in self._instances])
 
     def _check_wanted(self, job: Job) -> None:
         self._check_open()

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from monokernel.flight import Token
+from monokernel.harmony import HarmonyParser
 from monokernel.job import Job
 from monokernel.outputs import Chunk, Completion, FinishReason, Logprob, Stats
 from monokernel.parser import Parts, ReplyParser
@@ -17,7 +18,11 @@ Arrivals = Generator[list[Token], None, None]
 
 
 def chunks(
-    job: Job, arrivals: Arrivals, text: ReplyText | None, started: float, parser: ReplyParser | None = None
+    job: Job,
+    arrivals: Arrivals,
+    text: ReplyText | None,
+    started: float,
+    parser: ReplyParser | HarmonyParser | None = None,
 ) -> Generator[Chunk, None, None]:
     count, steps, first_count, first, last = 0, 0, 0, 0.0, 0.0
 

@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive, and ends it at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 6  # enough for a whole character of four byte tokens
 MOST_PENDING = 32
+TOKEN_MARK = "\ud800"  # no decoded text has it
 
 
 class Detokenizer:
@@ -19,9 +20,10 @@ class Detokenizer:
         special: frozenset[int],
         prompt: Sequence[int],
         from_text: bool = False,
+        marked: Collection[int] = (),
     ) -> None:
-        """A prompt that is not `from_text` may end inside a character."""
-        self._tokenizer, self._special = tokenizer, special
+        """A prompt that is not `from_text` may end inside a character. A `marked` token's text follows a TOKEN_MARK."""
+        self._tokenizer, self._special, self._marked = tokenizer, special, marked
         ordinary = (token for token in reversed(prompt) if token not in special)
         self._context = list(islice(ordinary, CONTEXT_TOKENS))[::-1]
         # Byte fallback spoils a whole run of bytes if the run starts inside a character.
@@ -33,6 +35,8 @@ class Detokenizer:
     def add(self, token: int) -> str:
         if token in self._special:
             return ""
+        if token in self._marked:
+            return self.flush() + TOKEN_MARK + self._decode([token])
         self._pending.append(token)
         text = self._decode(self._context + self._pending)
         if text.endswith(INCOMPLETE) and len(self._pending) < MOST_PENDING:

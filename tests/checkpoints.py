@@ -7,7 +7,13 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import CONFIG_MAPPING, AttentionInterface, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from monokernel.bench.accuracy import Reference, load_reference
@@ -33,6 +39,42 @@ def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
 
 
+def experts(count, picks, **more):
+    return {"num_local_experts": count, "num_experts_per_tok": picks, **more}
+
+
+def hybrid(kinds, key_heads, heads, key_dim, value_dim, **more):
+    names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    return {
+        "layer_types": [{"L": "linear_attention", "F": "full_attention"}[kind] for kind in kinds],
+        **{f"linear_{name}": size for name, size in zip(names, (key_heads, heads, key_dim, value_dim), strict=True)},
+        **more,
+    }
+
+
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.11,
+    "logits_scaling": 1.7,
+}
+VISION = {
+    "gemma3": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    },
+    "qwen3_5": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "depth": 1,
+        "num_heads": 1,
+        "out_hidden_size": 8,
+        "num_position_embeddings": 4,
+    },
+}
 # name: (family, config, stored type)
 CASES = {
     "llama": (
@@ -53,6 +95,54 @@ CASES = {
         torch.bfloat16,
     ),
     "qwen3": ("qwen3", sizes(90, 130, 4, 2, 128) | rope("default"), torch.float32),
+    "granite": ("granite", sizes(60, 50, 3, 1, 20) | MULTIPLIERS | {"mlp_bias": True}, torch.bfloat16),
+    "gemma3": (
+        "gemma3",
+        sizes(150, 91, 3, 1, 36, layers=3)
+        | {
+            "sliding_window": 9,
+            "query_pre_attn_scalar": 50,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        }
+        | {
+            "rope_parameters": {
+                "full_attention": rope("linear", factor=8.0)["rope_parameters"],
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            }
+        },
+        torch.bfloat16,
+    ),
+    "mixtral": ("mixtral", sizes(100, 77, 4, 2, 24) | experts(5, 2) | {"sliding_window": 13}, torch.float16),
+    # More experts in a pass than a warp has lanes, and each too narrow for a tile of its own.
+    "qwen3_moe": ("qwen3_moe", sizes(200, 1, 4, 2, 16) | experts(70, 7, moe_intermediate_size=19), torch.bfloat16),
+    "granitemoe": (
+        "granitemoe",
+        sizes(72, 530, 3, 1, 24) | experts(6, 3) | MULTIPLIERS | {"tie_word_embeddings": True},
+        torch.bfloat16,
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        sizes(96, 160, 10, 2, 16) | experts(7, 3) | rope("yarn", truncate=False, **YARN) | {"sliding_window": 7},
+        torch.bfloat16,
+    ),
+    "qwen3_5": (
+        "qwen3_5",
+        sizes(88, 70, 2, 1, 256, layers=3) | hybrid("LFL", 2, 6, 20, 36) | rope("default", partial_rotary_factor=0.25),
+        torch.bfloat16,
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        sizes(70, 1, 3, 1, 44)
+        | hybrid("LF", 1, 3, 128, 128, linear_conv_kernel_dim=3, attention_bias=True)
+        | {
+            "num_experts": 12,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 27,
+            "shared_expert_intermediate_size": 45,
+        }
+        | rope("yarn", partial_rotary_factor=0.5, **YARN),
+        torch.bfloat16,
+    ),
     # Past what one chunk of registers holds, in the norm and in the feed-forward.
     "wide-stream": ("qwen3", sizes(4200, 24, 1, 1, 16, layers=1, vocabulary=40), torch.bfloat16),
     "wide-ffn": ("llama", sizes(32, 9000, 2, 1, 256, layers=1, vocabulary=40), torch.bfloat16),
@@ -65,19 +155,32 @@ SPECIALS = ["<s>", "</s>", "<|turn|>"]
 CORPUS = "the quick brown fox jumps over the lazy dog, then the dog and the fox stop to rest. hello world"
 
 
-def write_model(folder, case="llama", dtype=None, **overrides):
+def write_model(folder, case="llama", dtype=None, original_format=True, **overrides):
+    """A family that takes images too is written as it was released, with a vision tower."""
     family, fields, stored = CASES[case]
-    plain = {"max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": None}
-    config = CONFIG_MAPPING[family](**json.loads(json.dumps(plain | fields | overrides)))
+    plain = {"max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    fields = json.loads(json.dumps(plain | fields | overrides))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    if family in VISION:
+        config = CONFIG_MAPPING[family](text_config=fields, vision_config=dict(VISION[family]))
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[family](**fields))
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            parameter.data.normal_(0, 1.3 * parameter.shape[1] ** -0.5)
-        else:
-            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.25)
-    model.to(dtype or stored).save_pretrained(folder)
+        parameter.data.normal_(*spread(family, name, parameter.shape))
+    model.to(dtype or stored).save_pretrained(folder, save_original_format=original_format)
     return folder
+
+
+def spread(family, name, shape):
+    """A parameter's mean and deviation."""
+    if name.endswith(("bias", "sinks", "A_log")):
+        return {"A_log": (-2, 1.5), "sinks": (1, 1)}.get(name.rpartition(".")[2], (0, 0.25))
+    if len(shape) == 1:
+        return int(not family.startswith(("gemma3", "qwen3_5")) or "linear_attn" in name), 0.25
+    if family == "gpt_oss" and "experts" in name:  # transposed, and large enough to be clamped
+        return 0, (4 if "gate_up" in name else 0.1) * shape[1] ** -0.5
+    return 0, 1.3 * shape[-1] ** -0.5
 
 
 def make_tokenizer(kind="byte-level", template=TEMPLATE):
@@ -126,9 +229,21 @@ def attention_over_fp8(module, query, key, value, *rest, **options):
     return sdpa_attention_forward(module, query, key, value, *rest, **options)
 
 
-def reference(folder, ids, last=0, fp8_cache=False):
+def reference(folder, ids, last=0, fp8_cache=False, routes=None):
     """For the last few positions, or for all."""
     with patch.dict(AttentionInterface._global_mapping, {"sdpa": attention_over_fp8} if fp8_cache else {}):
         return Reference.of(
-            *(load_reference(folder, dtype, CPU) for dtype in (torch.float32, torch.bfloat16)), ids, last
+            *(
+                load_reference(folder, dtype, CPU, experts_implementation="eager")
+                for dtype in (torch.float32, torch.bfloat16)
+            ),
+            ids,
+            last,
+            routes,
         )
+
+
+def error_ratio(model, folder, ids, skip=0):
+    """Of the logits from position `skip` on. The reference takes the kernel's routes."""
+    logits, routes = model.engine.routed_logits(ids, skip)
+    return reference(folder, ids, last=len(ids) - skip, routes=routes).ratio(logits)

@@ -102,9 +102,10 @@ def model(chat_folder):
 @pytest.fixture(scope="session")
 def hub_folder():
     @cache
-    def fetch(size):
+    def fetch(name):
+        """A Hub name, or the size of a SmolLM2."""
         try:
-            return open_checkpoint(f"HuggingFaceTB/SmolLM2-{size}-Instruct").files.folder
+            return open_checkpoint(name if "/" in name else f"HuggingFaceTB/SmolLM2-{name}-Instruct").files.folder
         except monokernel.CheckpointError as error:
             if os.environ.get("CI"):
                 raise

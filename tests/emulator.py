@@ -72,7 +72,8 @@ class EmulatedRun:
 class EmulatedKernel(Kernel):
     def __init__(self, source):
         machine = compiled('#include "machine.cpp"\n', "-c", "-O2", "-fvisibility=hidden")
-        self.library = ctypes.CDLL(compiled(source + '#include "library.h"\n', "-shared", "-O1", "-w", str(machine)))
+        quickly = ("-Og", "-DMK_QUICK_BUILD", "-fvisibility-inlines-hidden", "-w")
+        self.library = ctypes.CDLL(compiled(source + '#include "library.h"\n', "-shared", *quickly, str(machine)))
 
     def launch(self, launch):
         return EmulatedRun(self.library.emulate, launch)

@@ -139,7 +139,9 @@ def write_quantised(original, folder, config, writer_for):
     values = {}
 
     def quantise(tensors):
-        for name in [name for name in tensors if name.endswith(("proj.weight", "lm_head.weight"))]:
+        for name in [
+            name for name in tensors if name.endswith(("proj.weight", "lm_head.weight", "qkv.weight", "_z.weight"))
+        ]:
             if write := writer_for(module := name.removesuffix(".weight")):
                 stored, values[name] = write(tensors.pop(name).float())
                 tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in stored.items()}

@@ -81,7 +81,7 @@ def test_info(run):
 
 
 def test_bench_of_a_shape(run, monkeypatch):
-    monkeypatch.setitem(shapes.SHAPES, "tiny", ("qwen3", 64, 96, 4, 2, 16, 2, 500, True))
+    monkeypatch.setitem(shapes.SHAPES, "tiny", shapes.sized("qwen3", 64, 96, 4, 2, 16, 2, 500, True))
     monkeypatch.setattr("torch.compile", lambda function, **_: function)  # Inductor takes a minute
     arguments = [
         "--device",
@@ -103,6 +103,23 @@ def test_bench_of_a_shape(run, monkeypatch):
     assert [row["engine"] for row in result["rows"]][-2:] == ["transformers", "torch.compile"]
     for row in result["rows"]:
         assert row["bandwidth_share"] == row["tokens_per_second"] * row["bytes_per_token"] / report["read_bandwidth"]
+
+
+@pytest.mark.parametrize("name", shapes.UNWRITTEN)
+def test_bench_of_a_large_shape_cut_down(run, monkeypatch, name):
+    small = {
+        "hidden_size": 128,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 32,
+        "num_hidden_layers": 4,
+        "vocab_size": 500,
+    }
+    monkeypatch.setitem(shapes.SHAPES, name, shapes.SHAPES[name] | small)
+    status, out, _ = run("bench", name, "--device", "cpu", "--tokens", 32, "--repeats", 1, "--json")
+    (result,) = json.loads(out)["results"]
+    assert (status, len(result["rows"]), result["bf16_logit_error"]) == (0, 3, None)
+    experts = getattr(shapes.shape_config(name), "num_experts", 0)
+    assert (result["experts_in_use"] or 0) >= 0.6 * experts
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

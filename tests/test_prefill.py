@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from checkpoints import random_ids, reference
+from checkpoints import CASES, error_ratio, random_ids, reference
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +13,7 @@ from monokernel.backends.cpu import CpuBackend
 from monokernel.bench.accuracy import PROMISED_RATIO, relative_error
 from monokernel.prefill_attention import _lower_right, attend, padded_length
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = [case for case in CASES if not case.startswith("wide")]
 
 
 def limit_prefill(model, **limits):
@@ -24,27 +24,25 @@ def limit_prefill(model, **limits):
 def test_prefill_then_decode(backend, load_on, case_folder, case):
     """The rows cross the edge of the fourth page, and so of the emulator's three accumulators."""
     ids = random_ids(775)
-    logits = load_on(backend, case_folder(case)).engine.logits(ids, skip=762)
-    assert reference(case_folder(case), ids, last=13).ratio(logits) <= 1.0
+    assert error_ratio(load_on(backend, case_folder(case)), case_folder(case), ids, skip=762) <= 1.0
 
 
 @pytest.mark.parametrize("case", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_chunks_and_slices(fast_backend, load_on, case_folder, case, dtype):
     fast_backend.prefill_dtype = dtype
-    model, ids = load_on(fast_backend, case_folder(case)), random_ids(2630)
+    model, ids = load_on(fast_backend, case_folder(case)), random_ids(1330)
     limit_prefill(model, chunk_tokens=600, slice_bytes=30_000)
-    assert reference(case_folder(case), ids, last=30).ratio(model.engine.logits(ids, skip=2600)) <= 1.0
+    assert error_ratio(model, case_folder(case), ids, skip=1300) <= 1.0
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen2"])
+@pytest.mark.parametrize("case", ["llama", "qwen2", "gpt_oss", "qwen3_5"])
 def test_lengths_padded_as_on_a_gpu(load_on, case_folder, case, monkeypatch):
     monkeypatch.setattr(
         "monokernel.prefill.padded_length", lambda tokens, _: padded_length(tokens, torch.device("cuda"))
     )
     ids = random_ids(610)
-    logits = load_on(CpuBackend(), case_folder(case)).engine.logits(ids, skip=600)
-    assert reference(case_folder(case), ids, last=10).ratio(logits) <= 1.0
+    assert error_ratio(load_on(CpuBackend(), case_folder(case)), case_folder(case), ids, skip=600) <= 1.0
 
 
 def test_rows_change_no_bit_over_many_pages(fast_backend, load_on, case_folder):

@@ -6,20 +6,24 @@
 #pragma once
 
 #include "kernel/heads.h"
+#include "kernel/projections.h"
 
 namespace mk {
 
 // What the rows of one run see in one layer.
 struct Scope {
   int layer;
+  int ordinal;
   int window;
   Extent extent;
   int first_page;
   int splits;  // how many accumulators have any of it
 
-  MK_INLINE Scope(const Shape& shape, const Weights& weights, const Run& run, int layer) : layer(layer) {
-    window = shape.window && load_constant(weights.windowed + layer) ? shape.window : 1 << 30;
-    extent = {shape.window ? greater(run.start + 1 - window, 0) : 0, run.start, run.start + run.rows};
+  MK_INLINE Scope(const Shape& shape, const Weights& weights, const Run& run, int layer)
+      : layer(layer), ordinal(layer_ordinal(shape, weights, layer)) {
+    window = shape.window && load_constant(weights.layer_kinds + layer) == kWindowed ? shape.window : 1 << 30;
+    extent = {shape.window ? greater(run.start + 1 - window, 0) : shape.first_position(), run.start,
+              run.start + run.rows};
     first_page = u32(extent.begin) / kPagePositions;
     splits = lesser(shape.splits, int(u32(extent.end - 1) / kPagePositions) + 1 - first_page);
   }
@@ -53,7 +57,7 @@ MK_INLINE void stage_heads(Worker& worker, const auto& pass, int layer, const Ta
     const bool is_key = index >= task.queries;
     const int row = is_key ? index - task.queries : task.row(shape, index), position = run.start + row;
     const Rotation rotation(shape, pass.weights(), run.sequence, team, layer, position, is_key);
-    u8* block = kv_block(shape, run.sequence, layer, task.kv_head, position);
+    u8* block = kv_block(shape, run.sequence, layer_ordinal(shape, pass.weights(), layer), task.kv_head, position);
     const u32* own = pass.boxes.input(run.first_row + row, layer, kAttention) +
                      (is_key ? shape.heads + task.kv_head : task.head(shape, index)) * words;
     const u32* its_value = is_key ? own + shape.kv_heads * words : own;
@@ -96,11 +100,12 @@ MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, i
   for (int i = 0; i < reader.queries(); ++i) {
     const int query = reader.query(i);
     const int own_position = query < task.queries ? scope.extent.fresh + task.row(shape, query) : -1;
+    const u32 seen = shape.fuses ? greater(own_position + 1 - shape.first_position(), 0) : scope.window;
     float* scores = reader.scores[i];
     MK_SIMD
     for (int j = 0; j < Reader::kScores; ++j) {
       const u32 age = own_position - (first_position + reader.offset(j));
-      scores[j] = age < u32(scope.window) ? scores[j] : minus_infinity();
+      scores[j] = age < seen ? scores[j] : minus_infinity();
     }
     const float block_peak = fold<Reader::kScores>(scores, [](float a, float b) { return greater(a, b); });
     const float peak = greater(reader.peak[i], reader.greatest(block_peak));
@@ -113,11 +118,17 @@ MK_INLINE void weigh(const Shape& shape, const Scope& scope, const Task& task, i
   }
 }
 
-MK_INLINE void publish_head(const Shape& shape, const Mailboxes& boxes, int layer, int row, int head, int quad,
-                            const Partial& whole) {
-  const Quad y = whole.sum * quotient(kInputScale, whole.mass);
-  post2(boxes.input(row, layer, kOutput) + head * shape.head_width() / 2 + 2 * quad, to_bf16(y[0], y[1]),
-        to_bf16(y[2], y[3]));
+MK_INLINE void publish_head(Worker& worker, const auto& pass, int layer, int row, int head, int quad, Partial whole) {
+  const Shape shape = pass.shape();
+  if (shape.sinks)
+    whole.merge({{}, bit_cast<float>(load_constant(pass.weights().sinks + layer * shape.heads + head)), 1});
+  Quad y = whole.sum * quotient(kInputScale, whole.mass);
+  if (shape.gated_attention) {
+    const int first = (shape.heads + 2 * shape.kv_heads + head) * shape.head_width() / 2 + quad / 2 * 4;
+    const Words gates = worker.watchdog.receive(pass.boxes.input(row, layer, kAttention) + first);
+    y = times_sigmoid(y, quad % 2 ? from_bf16(gates[2], gates[3]) : from_bf16(gates[0], gates[1]));
+  }
+  publish(pass.boxes.input(row, layer, kOutput), head * shape.head_width() + 4 * quad, y);
 }
 
 MK_INLINE void run_task(Worker& worker, const auto& pass, const Scope& scope, const Task& task) {
@@ -130,7 +141,8 @@ MK_INLINE void run_task(Worker& worker, const auto& pass, const Scope& scope, co
     return position + (turned_page ? (shape.splits - 1) * kPagePositions : 0);
   };
   const auto address = [&](int position) -> const u8* {
-    return position < extent.fresh ? kv_block(shape, task.run.sequence, scope.layer, task.kv_head, position) : nullptr;
+    return position < extent.fresh ? kv_block(shape, task.run.sequence, scope.ordinal, task.kv_head, position)
+                                   : nullptr;
   };
 
   int position = task.page * kPagePositions + reader.index() * kBlockPositions;
@@ -155,11 +167,10 @@ MK_INLINE void run_task(Worker& worker, const auto& pass, const Scope& scope, co
   worker.enter(pass.place(layer, kAttention));
   reader.merge([&](int query, int quad, const Partial& partial) {
     const int row = task.run.first_row + task.row(shape, query), head = task.head(shape, query);
-    if (scope.splits == 1) return publish_head(shape, pass.boxes, layer, row, head, quad, partial);
-    u32* to = pass.instance.partials + partial_at(shape, layer, row, head) +
+    if (scope.splits == 1) return publish_head(worker, pass, layer, row, head, quad, partial);
+    u32* to = pass.instance.partials + partial_at(shape, layer_ordinal(shape, pass.weights(), layer), row, head) +
               u32(opaque(task.page)) % shape.splits * partial_words(shape);
-    const Quad& sum = partial.sum;
-    post4(to + 4 * quad, {{postable(sum[0]), postable(sum[1]), postable(sum[2]), postable(sum[3])}});
+    post4(to + 4 * quad, postable(partial.sum));
     if (quad == 0) post4(to + shape.head_width(), {{postable(partial.peak), postable(partial.mass), 0, 0}});
   });
 }
@@ -178,7 +189,7 @@ struct Accumulators {
     const Scope scope(shape, pass.weights(), worker.schedule().run_of(row), layer);
     count = scope.splits > 1 ? scope.splits : 0;
     first = u32(scope.first_page) % shape.splits;
-    words = pass.instance.partials + partial_at(shape, layer, row, head);
+    words = pass.instance.partials + partial_at(shape, scope.ordinal, row, head);
   }
 
   MK_INLINE u32* entry(const Shape& shape, int live) const {
@@ -213,7 +224,7 @@ MK_INLINE void merge_splits(Worker& worker, const auto& pass, int layer) {
         if (done + i < parts.count) whole.merge({bit_cast<Quad>(got[2 * i]), scalars[0], scalars[1]});
       }
     }
-    if (parts.count) publish_head(shape, pass.boxes, layer, parts.row, parts.head, quad, whole);
+    if (parts.count) publish_head(worker, pass, layer, parts.row, parts.head, quad, whole);
   });
   worker.synchronize();
   for (int own = 0; own < own_heads; ++own) {
@@ -223,7 +234,7 @@ MK_INLINE void merge_splits(Worker& worker, const auto& pass, int layer) {
   }
 }
 
-MK_INLINE void attend(Worker& worker, const auto& pass, int layer) {
+MK_LARGE void attend(Worker& worker, const auto& pass, int layer) {
   const Shape shape = pass.shape();
   const Schedule& schedule = worker.schedule();
   const int workers = worker.launch.workers;

@@ -1,15 +1,23 @@
 // What every other header needs. GPU code is compiled with no standard library, so the kernel uses none.
 #pragma once
 
-#define MK_INLINE inline __attribute__((always_inline))
 #ifdef __CUDACC__
+#define MK_INLINE inline __attribute__((always_inline))
+#define MK_LARGE MK_INLINE
 #define MK_UNROLL _Pragma("unroll")
 #define MK_SIMD MK_UNROLL
-#define MK_LARGE MK_INLINE
+#define MK_KEEP_LOOP _Pragma("unroll 1")
 #else
-#define MK_LARGE inline  // too large to copy into each caller, except on a GPU, where a call spills registers
+#ifdef MK_QUICK_BUILD  // for tests
+#define MK_INLINE inline
+#define MK_UNROLL
+#else
+#define MK_INLINE inline __attribute__((always_inline))
 #define MK_UNROLL _Pragma("GCC unroll 16")
+#endif
+#define MK_LARGE inline  // too large to copy into each caller, except on a GPU, where a call spills registers
 #define MK_SIMD _Pragma("omp simd")
+#define MK_KEEP_LOOP
 #endif
 
 namespace mk {
@@ -23,6 +31,9 @@ constexpr int kMaxRequests = 8;   // in one launch: each needs a row
 constexpr int kMaxRows = 8;       // positions in one pass: the columns of a matrix instruction
 constexpr int kTileOutputs = 16;  // outputs in one tile: the rows of a matrix instruction
 constexpr int kMaxHeadDim = 256;
+constexpr int kMaxDeltaDim = 128;  // of a recurrent head's keys, and of its values
+constexpr int kMaxExperts = 512;
+constexpr int kMaxPicks = 16;        // experts for each row
 constexpr int kPagePositions = 256;  // positions in one page of the KV cache
 constexpr int kBlockPositions = 16;  // positions in one block of a page: one matrix instruction's worth
 constexpr int kMaxQueries = 8;       // queries that share a read of a block

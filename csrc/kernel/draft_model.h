@@ -11,19 +11,21 @@
 namespace mk {
 
 // What it costs to have the model make a guess, and to verify it.
-MK_INLINE float price_of_guess(const Request& request, const Schedule& schedule, const Seat& seat, int depth) {
+MK_INLINE float price_of_guess(const Request& request, const Schedule& schedule, const Seat& seat, int depth,
+                               bool fuses) {
   constexpr int kHorizon = 256;  // tokens over which catching up must pay for itself
   const Experience& experience = schedule.experience;
   const int behind = seat.length - 1 - seat.computed[kDraft];
   const float catching_up = greater(behind, 0) * experience.cost(kDraft, kMaxRows) / kMaxRows;
   const int rows = lesser(schedule.known_rows + depth * schedule.drafting, kMaxRows - 1);
-  return experience.cost(kDraft, schedule.drafting) / schedule.drafting +
+  const int passes = fuses ? depth + 1 + lesser(behind, 0) : 1;
+  return passes * experience.cost(kDraft, schedule.drafting) / schedule.drafting +
          catching_up / lesser(kHorizon, request.end - seat.length) +
          greater(experience.cost(kTarget, rows + 1) - experience.cost(kTarget, rows), 0.f);
 }
 
 // Whether the model should make one of the seat's guesses. If so, those before that one become firm.
-MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, Seat& seat) {
+MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, Seat& seat, bool fuses) {
   // A right guess also opens the way for those after it.
   const float agreement = schedule.experience.agreement(),
               follow_on = lesser(1 + 4.5f * agreement * agreement * agreement, 2.3f);
@@ -32,7 +34,7 @@ MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, 
   for (int depth = 0; depth < ceil_div(seat.depth, schedule.drafting) && worth > 0; ++depth) {
     const float chance = schedule.chance(seat, seat.tail[depth + 1]);
     const float gain = worth * (agreement - chance);
-    if (depth >= seat.firm && gain > price_of_guess(request, schedule, seat, depth)) {
+    if (depth >= seat.firm && gain > price_of_guess(request, schedule, seat, depth, fuses)) {
       seat.firm = depth;
       return true;
     }
@@ -41,14 +43,16 @@ MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, 
   return false;
 }
 
-MK_INLINE void plan_draft_pass(const Launch& launch, Schedule& schedule) {
+MK_INLINE void plan_draft_pass(const Launch& launch, Schedule& schedule, bool fuses) {
   schedule.clear_runs();
   for (int index = 0; index < launch.request_count; ++index) {
     Seat& seat = schedule.seats[index];
     seat.wants_lookup = false;
-    if (schedule.row_count == kMaxRows || !consults_model(launch.requests[index], schedule, seat)) continue;
+    if (schedule.row_count == kMaxRows || !consults_model(launch.requests[index], schedule, seat, fuses)) continue;
     const int end = seat.length + seat.firm;
-    schedule.add_run(launch, kDraft, index, lesser(end - seat.computed[kDraft], kMaxRows - schedule.row_count),
+    // A multi-token head's row needs the hidden state before it, so among the guesses it takes one row a pass.
+    const int reach = fuses ? greater(seat.length, seat.computed[kDraft] + 1) : end;
+    schedule.add_run(launch, kDraft, index, lesser(reach - seat.computed[kDraft], kMaxRows - schedule.row_count),
                      end - 1);
   }
 }
@@ -66,9 +70,9 @@ MK_INLINE void add_model_guess(Seat& seat, const Draw& draw) {
 // Runs one pass of the model for the requests that it would help. Returns false if there are none.
 MK_INLINE bool run_draft_model(Worker& worker) {
   const Schedule& schedule = worker.schedule();
-  amend(worker, [&](Schedule& schedule) { plan_draft_pass(worker.launch, schedule); });
-  if (schedule.run_count == 0) return false;
   const auto model = worker.model<kDraft>();
+  amend(worker, [&](Schedule& schedule) { plan_draft_pass(worker.launch, schedule, model.shape().fuses); });
+  if (schedule.run_count == 0) return false;
   run_pass(worker, model);
   u32 microseconds = 0;
   if (!schedule.samples) vote(worker, Choice{});

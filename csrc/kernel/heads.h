@@ -23,7 +23,8 @@ class Rotation {
  public:
   MK_INLINE Rotation(const Shape& shape, const Weights& weights, const Sequence& sequence, const auto& team, int layer,
                      int position, bool of_key) {
-    load(shape, team, sequence.turns + u64(position) * shape.head_width(), turn_);
+    const int row = shape.local_rope ? 2 * position + load_constant(weights.layer_kinds + layer) : position;
+    load(shape, team, sequence.turns + u64(row) * shape.head_width(), turn_);
     if (shape.qk_norm) load(shape, team, weights.head_gains + (2 * layer + of_key) * shape.head_width(), gain_);
   }
 

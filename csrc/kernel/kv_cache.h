@@ -18,11 +18,18 @@ MK_INLINE Words piece_to_bf16(const Shape& shape, Words piece) {
   return {{e4m3_to_bf16(piece[0]), e4m3_to_bf16(piece[0] >> 16), e4m3_to_bf16(piece[1]), e4m3_to_bf16(piece[1] >> 16)}};
 }
 
+// A layer's number among the recurrent layers, or among those that attend.
+MK_INLINE int layer_ordinal(const Shape& shape, const Weights& weights, int layer) {
+  return shape.recurrent_layers ? load_constant(weights.layer_ordinals + layer) : layer;
+}
+
 // The block that holds a position of one KV head.
-MK_INLINE u8* kv_block(const Shape& shape, const Sequence& sequence, int layer, int kv_head, int position) {
+MK_INLINE u8* kv_block(const Shape& shape, const Sequence& sequence, int ordinal, int kv_head, int position) {
   constexpr int kPageBlocks = kPagePositions / kBlockPositions;
-  const u32 block = (layer * shape.kv_heads + kv_head) * kPageBlocks + u32(position) % kPagePositions / kBlockPositions;
-  return load_pointer(sequence.pages + u32(position) / kPagePositions) + u64(block) * shape.block_bytes();
+  const u32 block =
+      (ordinal * shape.kv_heads + kv_head) * kPageBlocks + u32(position) % kPagePositions / kBlockPositions;
+  return load_pointer(sequence.pages + u32(position) / kPagePositions) + shape.hidden_bytes() +
+         u64(block) * shape.block_bytes();
 }
 
 // What attention multiplies by and adds to the cache, in a worker's own memory, as pieces. Queries are in bf16.

@@ -13,12 +13,21 @@ struct Span {
 };
 
 struct Weights {
-  const Matrix* matrices;   // by place; attention's entry is unused
-  const Span* plan;         // [worker][stage], up to kHead. kOutput and kDown are equal: the owner keeps the residual
-  const u16* embedding;     // [vocabulary][stream_width]
-  const float* gains;       // [2 * layers + 1][stream_width]: each norm in the order they run
-  const float* head_gains;  // [layer][query, key][even, odd][head_width / 2], if Shape::qk_norm
-  const u32* windowed;      // [layer], if Shape::window
+  const Matrix* matrices;  // by place. One with no tiles is not multiplied by
+  const Span* plan;        // [worker][stage], up to kHead. Those that add to the stream are equal: its owner keeps it
+  const u16* embedding;    // [vocabulary][stream_width]
+  const float* gains;      // [2 * layers + 1][stream_width]: each norm in the order they run
+  const u32* layer_kinds;  // [layer]
+  const u32* layer_ordinals;  // [layer]: its number among the recurrent layers, or among the others
+
+  // The rest is there if the shape calls for it.
+  const float* head_gains;    // [layer][query, key][even, odd][head_width / 2]
+  const float* sinks;         // [layer][head]
+  const float* post_gains;    // [2 * layers][stream_width]
+  const float* taps;          // [recurrent layer][kTaps][delta_channels], the oldest input's first
+  const float* decays;        // [recurrent layer][head][rate, bias of the step]
+  const float* delta_gains;   // [recurrent layer][value_width]
+  const float* hidden_gains;  // [the last norm's, then a multi-token head's of its two halves][stream_width]
 };
 
 // A model, with the memory that its passes use.
@@ -28,6 +37,7 @@ struct Instance {
   u32* mailboxes;  // kEmpty at launch
   u32* partials;   // the same
   Quad* residual;  // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
+  Quad* addend;    // the same, for what is yet to be added to it
   u32* reordered;  // [worker][kMaxRows][Mailboxes::widest_input()], if Shape::shuffled
 };
 
@@ -43,7 +53,19 @@ struct Workspace {
 
 struct Sequence {
   u8* const* pages;    // KV pages for every position that the launch can reach
-  const float* turns;  // RoPE: [position][cos, sin][head_width / 2]
+  const float* turns;  // RoPE: [position][table][cos, sin][head_width / 2]
+};
+
+// A copy of the recurrent state as it is before a position of the prompt. It is made when that position's row runs.
+struct Snapshot {
+  u8* state;  // or null
+  int position;
+};
+
+// See state.h.
+struct States {
+  u8* live;
+  Snapshot snapshots[2];
 };
 
 constexpr u32 kInPrompt = 1u << 31;
@@ -72,6 +94,7 @@ constexpr int kGapLength = 32;
 
 struct Request {
   Sequence sequences[kRoles];
+  States states[kRoles];
   Sampling sampling;
   u32* text;             // what lookup searches. It ends in the prompt and the reply, which the kernel appends to
   int tokens_at;         // the index in `text` of position 0
@@ -83,6 +106,7 @@ struct Request {
   int stop_count;
   float* logits;  // if set, receives [position - logits_from][outputs(kHead)], and nothing is sampled
   int logits_from;
+  u32* routes;  // if set, receives the experts that were picked: [position][layer][pick]
 
   // Host memory, kEmpty at launch.
   u32* reply;     // Sampling::reply_words() for each token, then kReplyEnd | the verdict

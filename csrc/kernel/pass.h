@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernel/attention.h"
-#include "kernel/projections.h"
+#include "kernel/experts.h"
+#include "kernel/multi_token.h"
+#include "kernel/recurrence.h"
 #include "kernel/vote.h"
 
 namespace mk {
@@ -12,6 +14,34 @@ MK_INLINE void empty_mailboxes(Worker& worker, const Mailboxes& boxes, int rows)
   const int vectors = rows * boxes.row_words() / 4;
   const int share = ceil_div(vectors, worker.launch.workers), first = worker.index * share;
   worker.each(lesser(share, vectors - first), [&](int i) { store4(boxes.row(0) + 4 * (first + i), empty_words()); });
+}
+
+// Only what Model::kWidest has is compiled.
+
+template <class Model>
+MK_INLINE void start_stream(Worker& worker, const Pass<Model>& pass) {
+  if constexpr (Model::kWidest.fuses)
+    if (pass.shape().fuses) return fuse(worker, pass);
+  embed(worker, pass);
+}
+
+template <class Model>
+MK_INLINE void mix(Worker& worker, const Pass<Model>& pass, int layer) {
+  if constexpr (Model::kWidest.recurrent_layers > 0)
+    if (load_constant(pass.weights().layer_kinds + layer) == kRecurrent) return mix_recurrently(worker, pass, layer);
+  project<kQkv>(worker, pass, layer, HeadsSink{{}, pass.boxes, layer});
+  attend(worker, pass, layer);
+  project_into_stream<kOutput>(worker, pass, layer);
+}
+
+template <class Model>
+MK_INLINE void feed_forward(Worker& worker, const Pass<Model>& pass, int layer) {
+  if constexpr (Model::kWidest.experts > 0)
+    if (pass.shape().experts) return mix_experts(worker, pass, layer);
+  if constexpr (Model::kWidest.ffn > 0) {
+    project<kGateUp>(worker, pass, layer, GatedSink<Model>{{}, pass, layer});
+    project_into_stream<kDown>(worker, pass, layer);
+  }
 }
 
 // Leaves the logits where the rows say. The caller must hold a vote, and then call close_pass().
@@ -24,16 +54,15 @@ MK_LARGE void run_pass(Worker& worker, const Model& model) {
     worker.announce(pass, schedule.with_head);
     schedule.started = microseconds();
   }
-  embed(worker, pass);
+  start_stream(worker, pass);
   empty_mailboxes(worker, Mailboxes(model.shape(), model.instance.mailboxes, number + 1),
                   schedule.rows_to_empty[model.role]);
   for (int layer = 0; layer < model.shape().layers; ++layer) {
     pass.rows = opaque(pass.rows);
-    project_qkv(worker, pass, layer);
-    attend(worker, pass, layer);
-    project_output(worker, pass, layer);
+    mix(worker, pass, layer);
     feed_forward(worker, pass, layer);
   }
+  if (model.shape().keeps_hidden || model.shape().fuses) keep_hidden_states(worker, pass);
   // A read of host memory is slow. Here it overlaps the wait for the last layer, and the head has time to spare.
   if (speaks(worker) && peek_host(worker.launch.yield) != kEmpty) worker.report(kYielded);
   if (schedule.with_head) project_head(worker, pass);

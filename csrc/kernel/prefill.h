@@ -3,52 +3,11 @@
 // A crew is any number of gangs. A gang's threads can sum a value and order their writes; gangs never meet.
 #pragma once
 
-#include "kernel/chore.h"
+#include "kernel/embedding.h"
 #include "kernel/heads.h"
+#include "kernel/prefill_recurrence.h"
 
 namespace mk {
-
-// Eight consecutive elements.
-struct Eight {
-  Quad even;
-  Quad odd;
-
-  static MK_INLINE Eight of(Quad first, Quad second) {
-    return {{{first[0], first[2], second[0], second[2]}}, {{first[1], first[3], second[1], second[3]}}};
-  }
-  static MK_INLINE Eight of(Words bf16) { return {evens(bf16), odds(bf16)}; }
-  MK_INLINE Eight operator+(const Eight& other) const { return {even + other.even, odd + other.odd}; }
-};
-
-MK_INLINE Eight read(const float* from) {
-  return Eight::of(reinterpret_cast<const Quad*>(from)[0], reinterpret_cast<const Quad*>(from)[1]);
-}
-MK_INLINE Eight read(const u16* from) { return Eight::of(*reinterpret_cast<const Words*>(from)); }
-MK_INLINE void write(float* to, const Eight& x) {
-  reinterpret_cast<Quad*>(to)[0] = {{x.even[0], x.odd[0], x.even[1], x.odd[1]}};
-  reinterpret_cast<Quad*>(to)[1] = {{x.even[2], x.odd[2], x.even[3], x.odd[3]}};
-}
-MK_INLINE void write(u16* to, const Eight& x) { *reinterpret_cast<Words*>(to) = to_bf16(x.even, x.odd); }
-MK_INLINE void write_one(float* to, u32 bf16) { *to = low_bf16(bf16); }
-MK_INLINE void write_one(u16* to, u32 bf16) { *to = u16(bf16); }
-
-// The outputs of a matrix product, with their biases.
-template <class T>
-struct Product {
-  const T* values;
-  const float* biases;
-  int outputs;
-
-  MK_INLINE Product(const Chore& chore, const Shape& shape, int layer, Stage stage)
-      : values(static_cast<const T*>(chore.in)),
-        biases(shape.biased && chore.in ? chore.weights.matrices[shape.place(layer, stage)].biases() : nullptr),
-        outputs(shape.outputs(stage)) {}
-
-  MK_INLINE Eight at(int token, int output) const {
-    const Eight y = read(values + u64(token) * outputs + output);
-    return biases ? y + read(biases + output) : y;
-  }
-};
 
 template <class T>
 MK_INLINE void unpack(const auto& crew, const Chore& chore) {
@@ -91,22 +50,32 @@ template <class T>
 MK_INLINE void add_and_norm(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   const bool mid_layer = chore.stage == kGateUp;
-  const Product<T> y(chore, shape, mid_layer ? chore.layer : chore.layer - 1, mid_layer ? kOutput : kDown);
-  const int width = shape.stream_width();
-  const float* gains = chore.weights.gains + (2 * chore.layer + mid_layer) * width;
+  const Product<T> y(chore, shape, kOutput);
+  const int width = shape.stream_width(), norm = 2 * chore.layer + mid_layer;
+  const float* gains = chore.weights.gains + norm * width;
   crew.each_gang(chore.count, [&](int token) {
     float* residual = chore.residual + u64(token) * width;
-    Quad squares{};
-    crew.each_member(width / 8, [&](int i) {
-      Eight x = read(residual + 8 * i);
-      if (chore.in) write(residual + 8 * i, x = x + y.at(token, 8 * i));
-      squares = madd(x.even, x.even, madd(x.odd, x.odd, squares));
+    const auto inverse_rms = [&](auto piece) {
+      Quad squares{};
+      crew.each_member(width / 8, [&](int i) {
+        const Eight x = piece(8 * i);
+        squares = madd(x.even, x.even, madd(x.odd, x.odd, squares));
+      });
+      return inverse_root(madd(crew.sum(total(squares)), 1.f / shape.hidden, shape.norm_epsilon));
+    };
+    const bool normalised = shape.post_norms && chore.in;
+    const float factor = normalised ? inverse_rms([&](int at) { return y.at(token, at); }) : 1;
+    const float scale = inverse_rms([&](int at) {
+      Eight x = read(residual + at);
+      if (!chore.in) return x;
+      Eight addend = y.at(token, at) * (factor * shape.residual_scale);
+      if (normalised) addend = addend * read(chore.weights.post_gains + (norm - 1) * width + at);
+      write(residual + at, x = x + addend);
+      return x;
     });
-    const float scale = inverse_root(madd(crew.sum(total(squares)), 1.f / shape.hidden, shape.norm_epsilon));
     crew.each_member(width / 8, [&](int i) {
-      const Eight x = read(residual + 8 * i), gain = read(gains + 8 * i);
       write(static_cast<T*>(chore.out) + u64(token) * width + 8 * i,
-            {x.even * gain.even * scale, x.odd * gain.odd * scale});
+            read(residual + 8 * i) * read(gains + 8 * i) * scale);
     });
   });
 }
@@ -114,8 +83,8 @@ MK_INLINE void add_and_norm(const auto& crew, const Chore& chore) {
 template <class T>
 MK_INLINE void gate(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
-  const Product<T> y(chore, shape, chore.layer, kGateUp);
-  const int pieces = shape.ffn_width() / 8;
+  const Product<T> y(chore, shape, chore.stage);
+  const int pieces = y.outputs / 16;
   crew.each_thread(chore.count * pieces, [&](int item) {
     const int token = item / pieces, output = item % pieces * 16;
     const Eight a = y.at(token, output), b = y.at(token, output + 8);
@@ -123,7 +92,7 @@ MK_INLINE void gate(const auto& crew, const Chore& chore) {
     const float gates[8] = {a.even[0], a.even[2], b.even[0], b.even[2], a.odd[0], a.odd[2], b.odd[0], b.odd[2]};
     float values[8] = {a.even[1], a.even[3], b.even[1], b.even[3], a.odd[1], a.odd[3], b.odd[1], b.odd[3]};
     MK_SIMD
-    for (int i = 0; i < 8; ++i) values[i] = gated(gates[i], values[i]);
+    for (int i = 0; i < 8; ++i) values[i] = gated(shape, gates[i], values[i]);
     write(static_cast<T*>(chore.out) + u64(item) * 8, bit_cast<Eight>(values));
   });
 }
@@ -131,7 +100,7 @@ MK_INLINE void gate(const auto& crew, const Chore& chore) {
 template <class T>
 MK_INLINE void rotate(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
-  const Product<T> y(chore, shape, chore.layer, kQkv);
+  const Product<T> y(chore, shape, kQkv);
   const int turned = shape.heads + shape.kv_heads, width = shape.head_width();
   crew.each_team(chore.count * turned, [&](const auto& team, int item) {
     const int token = item / turned, index = item % turned, position = chore.start + token;
@@ -148,7 +117,8 @@ MK_INLINE void rotate(const auto& crew, const Chore& chore) {
     for (int i = 0; i < team.pieces(); ++i) {
       const int piece = team.piece(i), offset = u32(position) % kBlockPositions;
       if (is_key) {
-        u8* block = kv_block(shape, chore.sequence, chore.layer, index - shape.heads, position);
+        u8* block = kv_block(shape, chore.sequence, layer_ordinal(shape, chore.weights, chore.layer),
+                             index - shape.heads, position);
         const Eight value = piece_of(index + shape.kv_heads, piece);
         // FP8 would hide a NaN from the residual stream, which the host checks.
         if (shape.fp8_cache && !is_finite(total(head.even[i] + head.odd[i] + value.even + value.odd)))
@@ -170,7 +140,8 @@ MK_INLINE void recall(const auto& crew, const Chore& chore) {
   crew.each_thread(chore.count * shape.kv_heads * pieces, [&](int item) {
     const int piece = item % pieces, kv_head = item / pieces % shape.kv_heads;
     const int position = chore.start + item / pieces / shape.kv_heads;
-    const u8* block = kv_block(shape, chore.sequence, chore.layer, kv_head, position);
+    const u8* block =
+        kv_block(shape, chore.sequence, layer_ordinal(shape, chore.weights, chore.layer), kv_head, position);
     MK_UNROLL
     for (int value = 0; value < 2; ++value) {
       const Words stored = load_piece(shape, block, value, u32(position) % kBlockPositions, piece);
@@ -179,8 +150,34 @@ MK_INLINE void recall(const auto& crew, const Chore& chore) {
   });
 }
 
+MK_INLINE void keep_hidden_states(const auto& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  const int quads = shape.stream_width() / 4;
+  crew.each_thread(chore.count * quads, [&](int item) {
+    keep_hidden(shape, chore.weights, chore.sequence, chore.start + item / quads, item % quads * 4,
+                reinterpret_cast<const Quad*>(chore.residual)[item]);
+  });
+}
+
 template <class T>
-MK_INLINE void run_chore_in(const auto& crew, const Chore& chore) {
+MK_INLINE void fuse(const auto& crew, const Chore& chore) {
+  const Shape shape = crew.shape();
+  crew.template each_squad<32>(2 * chore.count, [&](const auto& squad, int item) {
+    const int token = item / 2;
+    T* out = static_cast<T*>(chore.out) + u64(token) * shape.columns(kFuse);
+    fuse_half(shape, chore.weights, chore.target, squad, static_cast<const int*>(chore.in)[token], chore.start + token,
+              item % 2, [&](int column, Quad x) { write_four(out + column, x); });
+  });
+}
+
+template <class T, class Crew>
+MK_INLINE void run_chore_in(const Crew& crew, const Chore& chore) {
+  if constexpr (Crew::kWidest.recurrent_layers > 0) {
+    if (chore.kind == ChoreKind::kConvolve) return convolve<T>(crew, chore);
+    if (chore.kind == ChoreKind::kGateHeads) return gate_heads<T>(crew, chore);
+  }
+  if constexpr (Crew::kWidest.fuses)
+    if (chore.kind == ChoreKind::kFuse) return fuse<T>(crew, chore);
   switch (chore.kind) {
     case ChoreKind::kUnpack:
       return unpack<T>(crew, chore);
@@ -192,10 +189,17 @@ MK_INLINE void run_chore_in(const auto& crew, const Chore& chore) {
       return rotate<T>(crew, chore);
     case ChoreKind::kRecall:
       return recall<T>(crew, chore);
+    default:
+      return;
   }
 }
 
-MK_INLINE void run_chore(const auto& crew, const Chore& chore) {
+template <class Crew>
+MK_INLINE void run_chore(const Crew& crew, const Chore& chore) {
+  if constexpr (Crew::kWidest.recurrent_layers > 0)
+    if (chore.kind == ChoreKind::kRecur) return recur(crew, chore);
+  if constexpr (Crew::kWidest.keeps_hidden)
+    if (chore.kind == ChoreKind::kKeepHidden) return keep_hidden_states(crew, chore);
   chore.float32 ? run_chore_in<float>(crew, chore) : run_chore_in<u16>(crew, chore);
 }
 

@@ -1,23 +1,24 @@
 // The stages that multiply by a matrix, and the embedding.
 //
-// The platform's project() hands a sink four consecutive outputs of one row at a time. It calls prepare(output) before
-// it waits for the input, so that loads are off the critical path, and passes the result on to take().
+// The platform's project() hands a sink four consecutive outputs of one row at a time. It calls prepare(row, output)
+// before it waits for the input, so that loads are off the critical path, and passes the result on to take().
 #pragma once
 
+#include "kernel/embedding.h"
 #include "kernel/schedule.h"
 
 namespace mk {
 
 struct Sink {
   static constexpr bool kSumsTiles = false;  // if true, take() returns a float, and take_tile() gets a tile's sum
-  MK_INLINE int prepare(int) const { return 0; }
+  MK_INLINE int prepare(int, int) const { return 0; }
 };
 
 MK_INLINE void publish(u32* box, int output, Quad y) {
   post2(box + output / 2, to_bf16(y[0], y[1]), to_bf16(y[2], y[3]));
 }
 
-struct QkvSink : Sink {
+struct HeadsSink : Sink {
   const Mailboxes& boxes;
   int layer;
 
@@ -26,14 +27,31 @@ struct QkvSink : Sink {
   }
 };
 
-// The packer orders the outputs gate, gate, up, up.
-struct GatedSink : Sink {
+// For outputs that are too touchy to round.
+struct FloatSink : Sink {
+  Worker& worker;
   const Mailboxes& boxes;
+  int layer;
+  Box box;
+
+  MK_INLINE void take(int row, int output, Quad y, int) const {
+    post4(boxes.box(row, layer, box) + output, postable(y));
+    if (!is_finite(total(y))) worker.report(kNotFinite + worker.watchdog.place());
+  }
+};
+
+// The packer orders the outputs gate, gate, up, up.
+MK_INLINE u32 activations(const Shape& shape, Quad y, float scale) {
+  return to_bf16(gated(shape, y[0], y[2]) * scale, gated(shape, y[1], y[3]) * scale);
+}
+
+template <class Model>
+struct GatedSink : Sink {
+  const Pass<Model>& pass;
   int layer;
 
   MK_INLINE void take(int row, int output, Quad y, int) const {
-    const u32 pair = to_bf16(gated(y[0], y[2]) * kInputScale, gated(y[1], y[3]) * kInputScale);
-    post(boxes.input(row, layer, kDown) + output / 4, pair);
+    post(pass.boxes.input(row, layer, kDown) + output / 4, activations(pass.shape(), y, kInputScale));
   }
 };
 
@@ -48,14 +66,14 @@ struct StreamSink {
   Stage reader;  // kQkv or kGateUp
   bool starts_stream = false;
 
-  MK_INLINE Quad prepare(int output) const {
+  MK_INLINE Quad prepare(int, int output) const {
     const int norm = 2 * layer + (reader == kGateUp);
     return load_quad(pass.weights().gains + norm * pass.shape().stream_width() + output);
   }
 
   MK_INLINE float take(int row, int output, Quad y, Quad gain) const {
     Quad& residual = pass.residual(row, output);
-    const Quad x = starts_stream ? y : residual + y;
+    const Quad x = starts_stream ? y : residual + y * pass.shape().residual_scale;
     publish(pass.boxes.input(row, layer, reader), output, x * gain * kInputScale);
     residual = x;
     return total(x * x);
@@ -67,7 +85,7 @@ struct StreamSink {
   }
 };
 
-struct HeadSink : Sink {
+struct LogitSink : Sink {
   Worker& worker;
 
   MK_INLINE void take(int row, int output, Quad logits, int) const {
@@ -76,43 +94,85 @@ struct HeadSink : Sink {
   }
 };
 
+// Sets a product aside until every tile's sum of squares is known.
+template <class Model>
+struct AddendSink : Sink {
+  static constexpr bool kSumsTiles = true;
+  const Pass<Model>& pass;
+  int layer;
+  Box box;
+
+  MK_INLINE float take(int row, int output, Quad y, int) const {
+    pass.addend(pass.shape(), row, output) = y;
+    return total(y * y);
+  }
+  MK_INLINE void take_tile(int row, int tile, float squares) const {
+    post(pass.boxes.box(row, layer, box) + tile, postable(squares));
+  }
+};
+
+MK_INLINE int token_of(Worker& worker, int row) {
+  const Run& run = worker.schedule().run_of(row);
+  return worker.schedule().seats[run.request].token(worker.launch.requests[run.request], run.position(row));
+}
+
 template <class Model>
 MK_INLINE void embed(Worker& worker, const Pass<Model>& pass) {
-  const Shape shape = pass.shape();
   const StreamSink<Model> sink{worker, pass, 0, kQkv, true};
-  worker.enter(pass.place(0, kQkv) - 1);
+  worker.enter(pass.place(0, kFuse) - 1);
   worker.produce(pass.span(kOutput), pass.rows, sink, [&](int row, int output) {
-    const Run& run = worker.schedule().run_of(row);
-    const Seat& seat = worker.schedule().seats[run.request];
-    // The two models may pad their vocabularies differently.
-    const int token = lesser(seat.token(worker.launch.requests[run.request], run.position(row)), shape.vocabulary - 1);
-    const u16* values = pass.weights().embedding + u64(token) * shape.stream_width() + output;
-    const u32 a = load_constant(values), b = load_constant(values + 2);
-    if (shape.float16_embedding) return Quad{{low_float16(a), high_float16(a), low_float16(b), high_float16(b)}};
-    return Quad{{low_bf16(a), high_bf16(a), low_bf16(b), high_bf16(b)}};
+    return embedded(pass.shape(), pass.weights(), token_of(worker, row), output);
   });
 }
 
+// A norm after the product costs one more exchange, among the stream's owners.
 template <class Model>
-MK_INLINE void project_qkv(Worker& worker, const Pass<Model>& pass, int layer) {
-  project<kQkv>(worker, pass, layer, QkvSink{{}, pass.boxes, layer});
+MK_LARGE void add_normalised(Worker& worker, const Pass<Model>& pass, int layer, Box box,
+                             const StreamSink<Model>& sink) {
+  const Shape shape = pass.shape();
+  float* scales = worker.row_scales();
+  if (pass.span(kOutput).count == 0) return;
+  worker.each_squad<32>(pass.rows, [&]<class Squad>(const Squad& squad, int row) {
+    constexpr int kAtOnce = 4;
+    Quad squares{};
+    for (int first = 4 * squad.member; first < shape.tiles(kOutput); first += 4 * kAtOnce * Squad::kSize) {
+      const auto tile = [&](int i) { return first + 4 * i * Squad::kSize; };
+      Words got[kAtOnce];
+      MK_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) got[i] = {{tile(i) < shape.tiles(kOutput) ? kEmpty : 0}};
+      worker.watchdog.receive(got, [&](int i) { return pass.boxes.box(row, layer, box) + tile(i); });
+      MK_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) squares = squares + bit_cast<Quad>(got[i]);
+    }
+    const float mean = madd(squad.sum(total(squares)), 1.f / shape.hidden, shape.norm_epsilon);
+    if (!is_finite(mean)) worker.report(kNotFinite + worker.watchdog.place());
+    if (squad.leads()) scales[row] = inverse_root(mean);
+  });
+  worker.synchronize();
+  const float* gains = pass.weights().post_gains + (2 * layer + (box == kFfnSquares)) * shape.stream_width();
+  worker.produce(pass.span(kOutput), pass.rows, sink, [&](int row, int output) {
+    return pass.addend(shape, row, output) * scales[row] * load_quad(gains + output);
+  });
 }
 
-template <class Model>
-MK_INLINE void project_output(Worker& worker, const Pass<Model>& pass, int layer) {
-  project<kOutput>(worker, pass, layer, StreamSink<Model>{worker, pass, layer, kGateUp});
-}
-
-template <class Model>
-MK_INLINE void feed_forward(Worker& worker, const Pass<Model>& pass, int layer) {
-  project<kGateUp>(worker, pass, layer, GatedSink{{}, pass.boxes, layer});
-  project<kDown>(worker, pass, layer, StreamSink<Model>{worker, pass, layer + 1, kQkv});
+// kOutput or kDown.
+template <Stage kStage, class Model>
+MK_INLINE void project_into_stream(Worker& worker, const Pass<Model>& pass, int layer) {
+  const StreamSink<Model> sink{worker, pass, layer + (kStage == kDown), kStage == kDown ? kQkv : kGateUp};
+  if constexpr (Model::kWidest.post_norms) {
+    if (pass.shape().post_norms) {
+      constexpr Box kBox = kStage == kDown ? kFfnSquares : kMixerSquares;
+      project<kStage>(worker, pass, layer, AddendSink<Model>{{}, pass, layer, kBox});
+      return add_normalised(worker, pass, layer, kBox, sink);
+    }
+  }
+  project<kStage>(worker, pass, layer, sink);
 }
 
 // Only the worker that computes a logit reads it again.
 template <class Model>
 MK_INLINE void project_head(Worker& worker, const Pass<Model>& pass) {
-  project<kHead>(worker, pass, 0, HeadSink{{}, worker});
+  project<kHead>(worker, pass, 0, LogitSink{{}, worker});
   worker.synchronize();
 }
 

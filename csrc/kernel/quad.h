@@ -4,7 +4,7 @@
 // inlined copy of a function computed it.
 #pragma once
 
-#include "kernel/base.h"
+#include "kernel/shape.h"
 
 namespace mk {
 
@@ -29,7 +29,43 @@ MK_INLINE Words to_bf16(Quad even, Quad odd) {
   return {{to_bf16(even[0], odd[0]), to_bf16(even[1], odd[1]), to_bf16(even[2], odd[2]), to_bf16(even[3], odd[3])}};
 }
 
-MK_INLINE float gated(float gate, float up) { return quotient(gate, 1 + exponential(-gate)) * up; }
+MK_INLINE Quad from_bf16(u32 first, u32 second) {
+  return {{low_bf16(first), high_bf16(first), low_bf16(second), high_bf16(second)}};
+}
+
+// Eight consecutive elements.
+struct Eight {
+  Quad even;
+  Quad odd;
+
+  static MK_INLINE Eight of(Quad first, Quad second) {
+    return {{{first[0], first[2], second[0], second[2]}}, {{first[1], first[3], second[1], second[3]}}};
+  }
+  static MK_INLINE Eight of(Words bf16) { return {evens(bf16), odds(bf16)}; }
+  MK_INLINE Quad first() const { return {{even[0], odd[0], even[1], odd[1]}}; }
+  MK_INLINE Quad second() const { return {{even[2], odd[2], even[3], odd[3]}}; }
+  MK_INLINE Eight operator+(const Eight& other) const { return {even + other.even, odd + other.odd}; }
+  MK_INLINE Eight operator*(const Eight& other) const { return {even * other.even, odd * other.odd}; }
+  MK_INLINE Eight operator*(float factor) const { return {even * factor, odd * factor}; }
+};
+
+MK_INLINE float times_sigmoid(float x, float logit) { return quotient(x, 1 + exponential(-logit)); }
+MK_INLINE Quad times_sigmoid(Quad x, Quad logits) {
+  return quad_of([&](int i) { return times_sigmoid(x[i], logits[i]); });
+}
+MK_INLINE Quad silu(Quad x) { return times_sigmoid(x, x); }
+
+// The feed-forward's activation. The clamps are comparisons, which let a NaN through.
+MK_INLINE float gated(const Shape& shape, float gate, float up) {
+  if (const float limit = shape.gate_limit)
+    gate = gate > limit ? limit : gate, up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
+  return times_sigmoid(gate, gate * (shape.gelu ? madd(gate * gate, 0.0713548163f, 1.5957691216f) : shape.gate_slope)) *
+         up;
+}
+
+// An integer that orders as the float does, and back.
+MK_INLINE u32 ordinal(float x) { return bit_cast<u32>(x) ^ (x < 0 ? ~0u : 1u << 31); }
+MK_INLINE float from_ordinal(u32 n) { return bit_cast<float>(n ^ (n >> 31 ? 1u << 31 : ~0u)); }
 
 // Combines an array's elements as a tree, which is a short chain and a fixed order.
 template <int N, class Combine>
@@ -45,5 +81,6 @@ MK_INLINE float fold(const float* values, Combine combine) {
 }
 
 MK_INLINE Quad load_quad(const float* constant) { return bit_cast<Quad>(load_constant4(constant)); }
+MK_INLINE Quad written_quad(const void* from) { return bit_cast<Quad>(load_written4(from)); }
 
 }  // namespace mk

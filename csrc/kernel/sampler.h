@@ -108,7 +108,7 @@ struct Logits {
   MK_INLINE void scan(Worker& worker, const float* array, Visit visit) const {
     worker.each(span.count * kTileOutputs / 4, [&](int quad) {
       const int token = span.first * kTileOutputs + 4 * quad;
-      visit(token, bit_cast<Quad>(load_written4(array + token)));
+      visit(token, written_quad(array + token));
     });
   }
 
@@ -148,10 +148,6 @@ MK_INLINE Quad scored(const Sampling& sampling, int token, Quad logits) {
   // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
   return quad_of([&](int i) { return greater(-kLargestFloat, lesser(kLargestFloat, logits[i])) + 0.f; });
 }
-
-// An integer that orders as the float does, and back.
-MK_INLINE u32 ordinal(float x) { return bit_cast<u32>(x) ^ (x < 0 ? ~0u : 1u << 31); }
-MK_INLINE float from_ordinal(u32 n) { return bit_cast<float>(n ^ (n >> 31 ? 1u << 31 : ~0u)); }
 
 // A threshold that exactly the top-k scores reach, with any that tie with the last of them.
 MK_INLINE float top_k_threshold(Worker& worker, const Logits& logits, float peak) {

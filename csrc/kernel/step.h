@@ -14,7 +14,8 @@ MK_INLINE void take_seats(Worker& worker) {
     const Request& request = launch.requests[index];
     Seat& seat = schedule.seats[index];
     seat.live = true, seat.length = request.length, seat.cursor = 0;
-    seat.computed[kTarget] = request.computed[kTarget], seat.computed[kDraft] = request.computed[kDraft];
+    seat.computed[kTarget] = request.computed[kTarget];
+    seat.computed[kDraft] = greater(request.computed[kDraft], worker.model<kDraft>().shape().first_position());
     seat.tail[0].token = peek(request.text + request.tokens_at + request.length - 1);
     for (int kind = 0; kind < kLookupKinds; ++kind) seat.chances[kind] = lookup_prior(kind);
   });

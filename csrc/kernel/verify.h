@@ -96,7 +96,9 @@ MK_INLINE u32 verify(Worker& worker, const Run& run) {
       // The first guess that got no row is scored too, so a drafter that is out of favour can win it back.
       if (depth + 1 < kMaxRows) schedule.score(seat, seat.tail[depth + 1], token);
       seat.computed[kTarget] = seat.length;
-      if (!goes_on) seat.computed[kDraft] = lesser(seat.computed[kDraft], seat.length);
+      // A multi-token head makes the guesses' entries again, from the target's hidden states.
+      if (!goes_on || worker.model<kDraft>().shape().fuses)
+        seat.computed[kDraft] = lesser(seat.computed[kDraft], seat.length);
       const u32 flag = depth == 0 ? kOpensStep : 0;
       stopped ? dismiss(worker, run.request, kStopped | flag) : append(worker, run.request, logits, token, flag);
     });

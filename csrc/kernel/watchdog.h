@@ -10,6 +10,7 @@ MK_INLINE u32 largest(Words w) { return greater(greater(w[0], w[1]), greater(w[2
 
 // A float as a word that cannot look empty.
 MK_INLINE u32 postable(float x) { return lesser(bit_cast<u32>(x), kEmpty - 1); }
+MK_INLINE Words postable(Quad x) { return {{postable(x[0]), postable(x[1]), postable(x[2]), postable(x[3])}}; }
 
 // One for each thread. After giving up once it lets every wait fall through, so the thread still reaches every
 // barrier of the pass, and the vote ends the launch.
@@ -56,6 +57,12 @@ class Watchdog {
       }
       return any != kEmpty;
     });
+  }
+
+  MK_INLINE Words receive(const u32* from) {
+    Words got[1] = {{{kEmpty}}};
+    receive(got, [&](int) { return from; });
+    return got[0];
   }
 
  private:

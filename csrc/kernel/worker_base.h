@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernel/quad.h"
+#include "kernel/route.h"
 #include "kernel/schedule.h"
+#include "kernel/state.h"
 #include "kernel/watchdog.h"
 
 namespace mk {
@@ -21,13 +23,17 @@ struct WorkerBase {
   MK_INLINE bool failing() const { return failed(agreed); }
 };
 
-// What a model is on every platform. The platform's class adds shape(), span() and residual().
+// What a model is on every platform. The platform's class adds shape(), span() and residual(), and kWidest: a
+// constant shape that has every stage which shape() may have.
 struct ModelBase {
   const Instance& instance;
   Role role;
 
   MK_INLINE Quad& residual_in_memory(const Shape& shape, int row, int output) const {
     return instance.residual[(row * shape.stream_width() + output) / 4];
+  }
+  MK_INLINE Quad& addend(const Shape& shape, int row, int output) const {
+    return instance.addend[(row * shape.stream_width() + output) / 4];
   }
 };
 
@@ -36,9 +42,19 @@ struct Finish {
   Quad scale{};
   Quad bias{};
 
-  MK_INLINE void load(const Shape& shape, const Matrix& matrix, int output) {
+  MK_INLINE void load(const Shape& shape, const Matrix& matrix, Stage stage, int output) {
     scale = load_quad(matrix.scales() + output);
-    if (shape.biased) bias = load_quad(matrix.biases() + output);
+    if (shape.biased && stage != kExpertDown) bias = load_quad(matrix.biases() + output);
+  }
+
+  // The bias of the sum of a row's experts. Their weights are already in their inputs.
+  MK_INLINE void load_picked(const Shape& shape, const Matrix& matrix, const Route& route, int row, int output) {
+    if (!shape.biased) return;
+    MK_UNROLL
+    for (int i = 0; i < shape.picks; ++i) {
+      const Quad own = load_quad(matrix.biases() + route.picks[row][i] * shape.stream_width() + output);
+      bias = madd(own, all(route.weights[row][i]), bias);
+    }
   }
 
   // RMSNorm's 1/rms is a scalar, so it is applied after the product and costs no exchange.

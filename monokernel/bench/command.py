@@ -6,6 +6,7 @@ import json
 import sys
 import tempfile
 from dataclasses import asdict, fields, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,9 @@ from transformers.utils import logging as transformers_logging
 from monokernel.backends import choose_backend
 from monokernel.bench.bandwidth import read_bandwidth
 from monokernel.bench.measure import PEERS, Result, Setup, measure
-from monokernel.bench.shapes import SHAPES, shape_config, write_checkpoint
+from monokernel.bench.random_weights import RandomTensors, write_checkpoint
+from monokernel.bench.shapes import SHAPES, UNWRITTEN, shape_config
+from monokernel.checkpoint import open_checkpoint
 from monokernel.memory import gigabytes
 
 
@@ -61,10 +64,13 @@ def run(arguments: argparse.Namespace) -> None:
     results = []
     for label in arguments.models:
         with tempfile.TemporaryDirectory(prefix="monokernel-bench-") as scratch:
+            opener = partial(open_checkpoint, label)
             if label in SHAPES:
-                print(f"Writing random weights for {label}", file=sys.stderr)
-                write_checkpoint(shape_config(label), Path(scratch), device)
-            results.append(measure(label, scratch if label in SHAPES else label, setup, bandwidth, Path(scratch)))
+                print(f"Making random weights for {label}", file=sys.stderr)
+                tensors, written = RandomTensors(shape_config(label), device), label not in UNWRITTEN
+                write_checkpoint(shape_config(label), Path(scratch), tensors if written else None)
+                opener = partial(open_checkpoint, scratch, tensors=None if written else tensors)
+            results.append(measure(label, opener, setup, bandwidth, Path(scratch)))
         gc.collect()  # the peers' weights sit in reference cycles
         if not arguments.json:
             print(_table(results[-1]), flush=True)
@@ -77,10 +83,19 @@ def run(arguments: argparse.Namespace) -> None:
 def _table(result: Result) -> str:
     peak = f", peaking at {gigabytes(result.peak_load_bytes)}" if result.peak_load_bytes else ""
     bf16_error = result.bf16_logit_error
-    beside = f", against {bf16_error:.2%} for transformers in bfloat16" if bf16_error else " on the quantised weights"
+    beside = (
+        f", against {bf16_error:.2%} for transformers in bfloat16"
+        if bf16_error
+        else " from float32 products of the same weights"
+    )
     lines = [
         f"\n{result.model}: {gigabytes(result.weight_bytes)} loaded in {result.load_seconds:.1f} s{peak}",
         f"logit error {result.logit_error:.2%}{beside}",
+        *(
+            [f"routing as spread as an even choice among {result.experts_in_use:.0f} experts"]
+            if result.experts_in_use
+            else []
+        ),
         f"{'prompt':>7}  {'':34}{'tokens/s':>10}{'of bandwidth':>14}{'first token':>14}{'when cached':>14}",
     ]
     for row in result.rows:

@@ -8,9 +8,12 @@ from torch.nn import functional
 
 from monokernel.bench.timing import Timing
 from monokernel.checkpoint import Checkpoint
-from monokernel.description import Layer, Linear
+from monokernel.description import Attention, Layer, Linear
 
 Affine = tuple[torch.Tensor, torch.Tensor | None]
+
+
+COMPILED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class LayerState(NamedTuple):
@@ -30,9 +33,9 @@ class CompiledDecoder:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, positions: int) -> None:
         self._checkpoint, self._device, self._model = checkpoint, device, checkpoint.description
         model = self._model
-        self._embedding, self._final_norm = self._tensor(model.embedding), self._tensor(model.final_norm)
+        self._embedding, self._final_norm = self._tensor(model.embedding), self._tensor(model.final_norm.name)
         self._head = self._tensor(model.head.weight)
-        self._turns = model.rope.turns(0, positions, model.head_dim).to(device, torch.bfloat16)
+        self._turns = model.ropes[0].turns(0, positions, model.head_dim).to(device, torch.bfloat16)
         self._slots = torch.arange(positions, device=device)
         self._layers = [self._layer_state(layer, positions) for layer in model.layers]
         self.token, self._position = (torch.zeros(1, dtype=torch.long, device=device) for _ in range(2))
@@ -84,9 +87,11 @@ class CompiledDecoder:
 
     def _layer_state(self, layer: Layer, positions: int) -> LayerState:
         mixer, ffn, model = layer.mixer, layer.feed_forward, self._model
+        assert isinstance(mixer, Attention)
+        assert ffn is not None
         keys = torch.zeros(model.kv_heads, positions, model.head_dim, dtype=torch.bfloat16, device=self._device)
         return LayerState(
-            tuple(map(self._tensor, (mixer.norm, ffn.norm, *(mixer.qk_norms or ())))),
+            tuple(self._tensor(norm.name) for norm in layer.norms + mixer.qk_norms),
             self._stacked(mixer.query, mixer.key, mixer.value),
             self._stacked(mixer.output),
             self._stacked(ffn.gate, ffn.up),

@@ -20,7 +20,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, weights: str) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(model.max_context)
     writer.add_embedding_length(model.hidden)
-    writer.add_feed_forward_length(model.ffn)
+    writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(len(model.layers))
     writer.add_head_count(model.heads)
     writer.add_head_count_kv(model.kv_heads)

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
@@ -15,8 +16,9 @@ from monokernel.backends import choose_backend
 from monokernel.backends.nvidia_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
-from monokernel.bench.compiled_peer import CompiledDecoder
+from monokernel.bench.compiled_peer import COMPILED_FAMILIES, CompiledDecoder
 from monokernel.bench.quality import Quality, measure_quality
+from monokernel.bench.random_weights import RandomTensors
 from monokernel.bench.shapes import SHAPES
 from monokernel.bench.speculation import Speculation, natural, scripted
 from monokernel.bench.timing import PLAIN, Decoder, Timing
@@ -64,7 +66,7 @@ class Row:
     tokens_per_second: float
     time_to_first_token: float | None
     cached_time_to_first_token: float | None
-    bytes_per_token: int  # of weights and KV entries
+    bytes_per_token: int  # of weights, KV entries and recurrent state
     bandwidth_share: float | None
 
 
@@ -75,35 +77,44 @@ class Result:
     weight_bytes: int
     peak_load_bytes: int | None  # on a GPU
     logit_error: float
-    bf16_logit_error: float | None  # None for quantised weights
+    bf16_logit_error: float | None  # None if transformers cannot run the same weights
+    experts_in_use: float | None  # in a layer over the checked tokens: e to the entropy of the picks
     rows: list[Row]
     quality: list[Quality]
     speculation: list[Speculation]
 
 
-def measure(label: str, name: str, setup: Setup, bandwidth: float | None, scratch: Path) -> Result:
-    checkpoint = open_checkpoint(name)  # any download happens here, untimed
+def measure(
+    label: str, opener: Callable[[], Checkpoint], setup: Setup, bandwidth: float | None, scratch: Path
+) -> Result:
+    checkpoint = opener()  # any download happens here, untimed
     on_gpu = setup.device != "cpu"
-    if checkpoint.quantised:  # no peer runs it
+    if checkpoint.config.model_type not in COMPILED_FAMILIES:
+        setup = replace(setup, peers=[peer for peer in setup.peers if peer != "torch.compile"])
+    if _has_no_peer(checkpoint):
         setup = replace(setup, peers=[peer for peer in setup.peers if peer == "monokernel-bf16"])
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(setup.device)
     start = time.perf_counter()
-    with _load(open_checkpoint(name), setup) as model:
+    with _load(opener(), setup) as model:
         load_seconds = time.perf_counter() - start
         peak = torch.cuda.max_memory_reserved(setup.device) if on_gpu else None
         if max(setup.prompt_tokens) + max(setup.tokens, FOLLOW_UP_TOKENS + 1) > model.max_context:
             raise ValueError(f"the prompt and the reply need more than {label}'s context of {model.max_context}")
         trial = _Trial(checkpoint, model, setup, scratch)
-        errors = trial.check_logits(label)
+        errors, spread = trial.check_logits(label), trial.experts_in_use()
         rows = [row for length in setup.prompt_tokens for row in trial.rows(length, bandwidth)]
         del trial
         is_real = label not in SHAPES and model.tokenizer is not None
         quality = _quality(checkpoint, model, setup) if is_real and _is_quantised(checkpoint, setup) else []
         weight_bytes = model.engine.target.weights.nbytes
     speculation = _speculation(checkpoint, setup) if setup.speculation or setup.draft else []
-    return Result(label, load_seconds, weight_bytes, peak, *errors, rows, quality, speculation)
+    return Result(label, load_seconds, weight_bytes, peak, *errors, spread, rows, quality, speculation)
+
+
+def _has_no_peer(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.quantised) or isinstance(checkpoint.tensors, RandomTensors)
 
 
 def _is_quantised(checkpoint: Checkpoint, setup: Setup) -> bool:
@@ -154,11 +165,12 @@ class _Trial:
         if "monokernel-bf16" in setup.peers:
             plain = _load(checkpoint, replace(setup, weights="bf16"))
             self._engines["monokernel-bf16"] = self._decoder(plain, SAMPLERS["greedy"])
-        if checkpoint.quantised:
+        self._logits, self._routes = model.engine.routed_logits(self.checked_ids)
+        if _has_no_peer(checkpoint):
             return
         bf16, dtype = self._transformers(torch.bfloat16), checkpoint.tensors.dtype(checkpoint.description.embedding)
         self.reference = Reference.of(
-            bf16 if dtype == torch.bfloat16 else self._transformers(dtype), bf16, self.checked_ids
+            bf16 if dtype == torch.bfloat16 else self._transformers(dtype), bf16, self.checked_ids, routes=self._routes
         )
         if "transformers" in setup.peers:
             self._engines["transformers"] = transformers_peer.decoder(bf16)
@@ -167,9 +179,9 @@ class _Trial:
 
     def check_logits(self, label: str) -> tuple[float, float | None]:
         """Returns their error, and that of transformers in bfloat16 if it can run the same weights."""
-        logits, fp8_cache = self._model.logits(self.checked_ids), self._setup.kv_cache == "fp8"
-        if _is_quantised(self._checkpoint, self._setup):
-            error = relative_error(logits, self._model.engine.prefill_logits(self.checked_ids))
+        logits, fp8_cache = self._logits, self._setup.kv_cache == "fp8"
+        if _has_no_peer(self._checkpoint) or _is_quantised(self._checkpoint, self._setup):
+            error = relative_error(logits, self._model.engine.prefill_logits(self.checked_ids, self._routes))
             if not error <= (GROSS_ERROR if fp8_cache else ROUNDING_ERROR):
                 raise KernelError(f"{label}'s logits are {error:.0%} from float32 products of the same weights")
             return error, None
@@ -178,6 +190,12 @@ class _Trial:
         if not (ratio <= PROMISED_RATIO or (fp8_cache and ratio * bf16_error <= GROSS_ERROR)):
             raise KernelError(f"{label}'s logits have {ratio:.2f} times the error of transformers in bfloat16")
         return ratio * bf16_error, bf16_error
+
+    def experts_in_use(self) -> float | None:
+        if self._routes is None:
+            return None
+        shares = (layer.flatten().bincount() / layer.numel() for layer in self._routes.unbind(1))
+        return statistics.mean(float(torch.special.entr(share).sum().exp()) for share in shares)
 
     def rows(self, length: int, bandwidth: float | None) -> list[Row]:
         """Medians. The engines take turns, so a machine whose speed drifts is fair to all. Every prompt is new."""
@@ -232,9 +250,15 @@ class _Trial:
         entries = (
             2 * model.kv_heads * model.head_dim * sum(min(window or position, position) for window in weights.windows)
         )
+        # A recurrent state is read and written, in float32.
+        state = 8 * weights.shape.recurrent_layers * model.delta_heads * model.delta_key_dim * model.delta_value_dim
         if engine not in PEERS:
-            return weights.bytes_per_token + entries * (1 if weights.shape.fp8_cache else 2)
-        elements = sum(outputs * inputs for outputs, inputs in model.linears().values())
+            return weights.bytes_per_token + entries * (1 if weights.shape.fp8_cache else 2) + state
+        stacks = [
+            part for layer in model.layers if layer.experts for part in layer.experts.gate_up + layer.experts.down
+        ]
+        elements, stacked = (sum(part.outputs * part.inputs for part in parts) for parts in (model.linears, stacks))
+        elements -= stacked and stacked * (model.experts - model.picks) // model.experts
         if engine == "llama.cpp":
             return 2 * entries + int(elements * {"int4": 4.5, "fp8": 8.5}.get(self._setup.weights, 16) / 8)
-        return (entries + elements) * (4 if engine == "transformers-float32" else 2)
+        return state + (entries + elements) * (4 if engine == "transformers-float32" else 2)

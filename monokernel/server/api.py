@@ -141,3 +141,8 @@ def schema_of(format: Json | None) -> Any:
     holder = format.get("json_schema", format)
     refuse_unless(isinstance(holder, dict) and "schema" in holder, "a json_schema format with no schema")
     return holder["schema"]
+
+
+def effort_arguments(effort: str | None) -> Json:
+    """For the chat template. Each family reads one of the two."""
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

@@ -7,7 +7,19 @@ from pydantic import BaseModel, Field
 
 from monokernel.model import Model
 from monokernel.outputs import Chunk, ToolCall
-from monokernel.server.api import Api, Body, Event, Json, Stop, Stops, arguments_of, refuse_unless, schema_of, text_of
+from monokernel.server.api import (
+    Api,
+    Body,
+    Event,
+    Json,
+    Stop,
+    Stops,
+    arguments_of,
+    effort_arguments,
+    refuse_unless,
+    schema_of,
+    text_of,
+)
 
 
 class StreamOptions(BaseModel):
@@ -119,13 +131,12 @@ class Chat(Completions):
             refuse_unless(not name.startswith(("chat_template", "return_", "token")), f"chat_template_kwargs.{name}")
         self.prompt = [message.plain() for message in body.messages]
         self.parallel_calls = body.parallel_tool_calls is not False
-        thinking = {"enable_thinking": body.reasoning_effort != "none"} if body.reasoning_effort else {}
         self.options = body.options() | {
             "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             "tools": body.tools,
             "tool_choice": body.tool_choice,
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
-            "chat_template_kwargs": thinking | body.chat_template_kwargs,
+            "chat_template_kwargs": effort_arguments(body.reasoning_effort) | body.chat_template_kwargs,
         }
 
     def whole(self, reply: Chunk) -> Json:

@@ -7,7 +7,18 @@ from pydantic import BaseModel
 
 from monokernel.model import Model
 from monokernel.outputs import Chunk, ToolCall
-from monokernel.server.api import Api, Body, Event, HttpError, Json, arguments_of, refuse_unless, schema_of, text_of
+from monokernel.server.api import (
+    Api,
+    Body,
+    Event,
+    HttpError,
+    Json,
+    arguments_of,
+    effort_arguments,
+    refuse_unless,
+    schema_of,
+    text_of,
+)
 
 # For each kind of item that has text: the type of its part, and the name of its events.
 PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
@@ -71,7 +82,6 @@ class Responses(Api):
             for tool in tools
             if tool.type == "function"
         }
-        effort = body.reasoning and body.reasoning.effort
         self.options = body.options() | {
             "max_tokens": body.max_output_tokens,
             "tools": [
@@ -80,7 +90,7 @@ class Responses(Api):
             ],
             "tool_choice": body.tool_choice,
             "json_schema": schema_of(body.text.format if body.text else None),
-            "chat_template_kwargs": {"enable_thinking": effort != "none"} if effort else {},
+            "chat_template_kwargs": effort_arguments(body.reasoning.effort if body.reasoning else None),
         }
         self.parallel_calls = body.parallel_tool_calls is not False
         self._sent = 0

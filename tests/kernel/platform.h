@@ -10,22 +10,40 @@
 #define MK_TEST_FORMATS 0b111
 #endif
 
+#ifndef MK_TEST_HYBRID
+#define MK_TEST_HYBRID false
+#endif
+
 namespace mk {
+
+// A hybrid's first layer is recurrent, and both have experts beside a shared one.
+constexpr bool kHybrid = MK_TEST_HYBRID;
 
 // No size fits a tile, a unit or a slot, and every optional stage is on.
 constexpr Shape model_shape(Role = kTarget) {
   return {.layers = 2,
           .hidden = 80,
-          .ffn = 1100,
+          .ffn = kHybrid ? 70 : 1100,
           .heads = 6,
           .kv_heads = 2,
           .head_dim = 24,
           .vocabulary = 333,
           .window = 300,
           .splits = 2,
+          .experts = kHybrid * 41,
+          .picks = kHybrid * 5,
+          .expert_ffn = kHybrid * 20,
+          .recurrent_layers = kHybrid,
+          .delta_key_heads = 2,
+          .delta_heads = 4,
+          .delta_key_dim = 40,
+          .delta_value_dim = 24,
           .norm_epsilon = 1e-5f,
           .query_scale = 0.2f,
           .qk_norm = true,
+          .gated_attention = kHybrid,
+          .sinks = kHybrid,
+          .renormalises = true,
           .biased = true,
           .float16_embedding = false,
           .fp8_cache = false,

@@ -13,6 +13,9 @@ using Vector = std::vector<double>;
 constexpr Shape kShape = model_shape();
 constexpr int kTestPages = 4;
 
+inline bool multiplies(Stage stage) { return kShape.has(stage) && stage != kAttention && stage != kRecurrence; }
+inline bool recurs(int layer) { return kHybrid && layer == 0; }
+
 class Rig {
  public:
   std::mt19937 random{1};
@@ -22,7 +25,14 @@ class Rig {
   std::vector<u16> embedding = random_bf16(kShape.vocabulary * kShape.stream_width(), 1);
   std::vector<float> gains = random_floats((2 * kShape.layers + 1) * kShape.stream_width(), 1, 0.3);
   std::vector<float> head_gains = random_floats(kShape.layers * 2 * kShape.head_width(), 1.5, 0.3);
-  std::vector<u32> windowed = {0, 1};
+  std::vector<u32> kinds = {kHybrid ? kRecurrent : kFull, kWindowed}, ordinals = {0, !kHybrid};
+  std::vector<float> sinks = random_floats(kShape.layers * kShape.heads, 1, 1);
+  std::vector<float> taps = random_floats(kTaps * kShape.delta_channels(), 0, 0.7);
+  std::vector<float> decays = random_floats(2 * kShape.delta_heads, 0.3, 0.05);
+  std::vector<float> delta_gains = random_floats(kShape.value_width(), 1, 0.3);
+  std::vector<Quad> state = std::vector<Quad>(LayerState::bytes(kShape) / sizeof(Quad));
+  std::vector<Quad> first_state;
+  std::vector<u32> routes = std::vector<u32>(kTestPages * kPagePositions * kShape.layers * kShape.picks);
   std::vector<float> turns = random_floats(kTestPages * kPagePositions * kShape.head_width(), 0, 0.7);
   std::vector<u16> cache = random_bf16(kTestPages * kShape.page_bytes() / 2, 1);
   std::vector<u32> occurrences = std::vector<u32>(kShape.outputs(kHead));
@@ -37,12 +47,14 @@ class Rig {
 
   Rig() {
     for (int place = 0; place < kShape.matrices(); ++place) {
-      const Stage stage = place == kShape.place(0, kHead) ? kHead : Stage(place % kLayerStages);
-      if (stage != kAttention) fill(place, stage);
+      const Stage stage = kShape.stage_at(place);
+      const bool other_mixer = stage < kRouter && (stage >= kDeltaIn) != recurs(place / kShape.layer_places());
+      if (multiplies(stage) && !other_mixer) fill(place, stage);
     }
     for (int worker = 0; worker < kTestWorkers; ++worker) {
       for (int stage = 0; stage <= kHead; ++stage) {
-        const int tiles = stage == kAttention ? 0 : kShape.outputs(Stage(stage)) / kTileOutputs;
+        const int tiles =
+            multiplies(Stage(stage)) * kShape.tiles(Stage(stage)) * (stage == kExpertGateUp ? kShape.picks : 1);
         const int first = tiles * worker / kTestWorkers;
         plan.push_back({first, tiles * (worker + 1) / kTestWorkers - first});
       }
@@ -67,13 +79,23 @@ class Rig {
     reply.assign(max_tokens * sampling.reply_words() + 1, kEmpty);
     logits.assign(prompt.size() * kShape.outputs(kHead), NAN);
     alarm[0] = alarm[1] = kEmpty;
-    const Weights weights{table.data(), plan.data(),       embedding.data(),
-                          gains.data(), head_gains.data(), windowed.data()};
-    launch.instances[kTarget] = {kShape,          weights,          mailboxes_.data(),
-                                 partials.data(), residual_.data(), reordered_.data()};
+    const Weights weights{.matrices = table.data(),
+                          .plan = plan.data(),
+                          .embedding = embedding.data(),
+                          .gains = gains.data(),
+                          .layer_kinds = kinds.data(),
+                          .layer_ordinals = ordinals.data(),
+                          .head_gains = head_gains.data(),
+                          .sinks = sinks.data(),
+                          .taps = taps.data(),
+                          .decays = decays.data(),
+                          .delta_gains = delta_gains.data()};
+    launch.instances[kTarget] = {kShape,           weights,        mailboxes_.data(), partials.data(),
+                                 residual_.data(), addend_.data(), reordered_.data()};
     launch.workspace = {ballots_.data(), &alarm[0],   &alarm[1], &scores_[kShape.outputs(kHead)],
                         scores_.data(),  &experience_};
     request = {.sequences = {{pages_, turns.data()}},
+               .states = {{reinterpret_cast<u8*>(state.data())}},
                .sampling = sampling,
                .text = text_.data(),
                .tokens_at = tokens_at,
@@ -83,6 +105,7 @@ class Rig {
                .speculates = !prediction.empty(),
                .logits = max_tokens ? nullptr : logits.data(),
                .logits_from = start,
+               .routes = routes.data(),
                .reply = reply.data(),
                .progress = progress_};
     launch.request_count = 1, launch.max_rows = max_rows, launch.yield = &yield_;
@@ -97,9 +120,24 @@ class Rig {
 
   Mailboxes first_pass_boxes() { return Mailboxes(kShape, mailboxes_.data(), 0); }
 
+  // A recurrent state that stands at this position, with random contents.
+  void start_state_at(int position) {
+    const LayerState layer = layer_state();
+    std::ranges::copy(random_floats(4 * state.size(), 0, 0.5), state[0].at);
+    for (int head = 0; head < kShape.delta_heads; ++head)
+      *layer.position(head) = bit_cast<Quad>(Words{{u32(position)}});
+    first_state = state;
+  }
+  LayerState layer_state() { return LayerState(kShape, reinterpret_cast<u8*>(state.data()), 0); }
+
+  Vector floats(int row, int layer, Box box, int count) {
+    const float* values = reinterpret_cast<const float*>(first_pass_boxes().box(row, layer, box));
+    return {values, values + count};
+  }
+
   // What a stage received in the first pass, without the input scale.
-  Vector input(int row, int layer, Stage stage) {
-    const u32* box = first_pass_boxes().input(row, layer, stage);
+  Vector input(int row, int layer, Stage stage, int pick = 0) {
+    const u32* box = first_pass_boxes().input(row, layer, stage) + pick * kShape.columns(stage) / 2;
     const double scale = stage == kAttention ? 1 : kInputScale;
     Vector values;
     for (int i = 0; i < (stage == kAttention ? kShape.outputs(kQkv) : kShape.columns(stage)) / 2; ++i)
@@ -116,7 +154,8 @@ class Rig {
 
   Vector cached(int layer, int kv_head, int position, bool value) const {
     const int page_blocks = kPagePositions / kBlockPositions;
-    const int block = (layer * kShape.kv_heads + kv_head) * page_blocks + position % kPagePositions / kBlockPositions;
+    const int block =
+        (ordinals[layer] * kShape.kv_heads + kv_head) * page_blocks + position % kPagePositions / kBlockPositions;
     const u16* at = &cache[(position / kPagePositions * kShape.page_bytes() + block * kShape.block_bytes()) / 2];
     Vector values;
     for (int i = 0; i < kShape.head_width(); ++i)
@@ -141,13 +180,17 @@ class Rig {
   void fill(int place, Stage stage) {
     TestMatrix& matrix = matrices[place];
     matrix.columns = kShape.columns(stage);
-    if (place / kLayerStages == 1) matrix.format = place % 2 ? Format::kBf16 : Format::kFloat16;
-    matrix.biases = random_floats(kShape.outputs(stage), 0, 0.3);
+    if (place / kShape.layer_places() == 1) matrix.format = place % 2 ? Format::kBf16 : Format::kFloat16;
+    matrix.biases = random_floats(kShape.outputs(stage) * (is_stacked(stage) ? kShape.experts : 1), 0, 0.3);
     matrix.bits = random_bf16(matrix.biases.size() * matrix.columns, 1 / std::sqrt(matrix.columns));
+    // Outliers, which in several experts fall on the same output.
+    for (size_t i = 0; is_stacked(stage) && i < matrix.biases.size(); i += 32)
+      matrix.bits[i * matrix.columns + i % 7] = 0x3000;
     if (matrix.format == Format::kFloat16)
       for (u16& bits : matrix.bits) bits = (random() & 0x83ff) | random() % 13 << 10;
     if (kShape.uses(Format::kInt4))
-      matrix.quantise(Format(int(Format::kFp8) + (place + place / 5) % 5), stage != kDown && place % 2 == 0, random);
+      matrix.quantise(Format(int(Format::kFp8) + (place + place / 5) % 5),
+                      stage != kDown && !is_stacked(stage) && place % 2 == 0, random);
     table[place] = matrix.pack();
   }
 
@@ -155,6 +198,7 @@ class Rig {
   std::vector<u32> mailboxes_;
   std::vector<u32> ballots_;
   std::vector<float> scores_ = std::vector<float>((kMaxRows + 1) * kShape.outputs(kHead));
+  std::vector<Quad> addend_ = std::vector<Quad>(kMaxRows * kShape.stream_width() / 4);
   std::vector<Quad> residual_ = std::vector<Quad>(kMaxRows * kShape.stream_width() / 4);
   std::vector<u32> reordered_ = std::vector<u32>(kTestWorkers * kMaxRows * Mailboxes::widest_input(kShape));
   u8* pages_[kTestPages];

@@ -39,6 +39,7 @@ void for_each_row(const std::function<void(Rig&, int row, int layer)>& check) {
   for (auto [start, rows] :
        {std::pair{0, 3}, {140, 1}, {kPagePositions - 2, 5}, {296, 8}, {3 * kPagePositions - 3, 7}}) {
     rig.prepare(random_tokens(rig, rows), start);
+    rig.start_state_at(start);
     rig.run();
     expect(rig.reply[0] == (kReplyEnd | kFine), "the launch failed");
     expect(std::ranges::count(rig.partials, kEmpty) == std::ssize(rig.partials), "a partial sum was not emptied");
@@ -56,7 +57,31 @@ void check_stream(Rig& rig, int row, int norm) {
   expect_close(rig.input(row, layer, reader), x, kBf16Rounding);
 }
 
-void check_attention(Rig& rig, int row, int layer) {
+void check_recurrence(Rig& rig, int row) {
+  expect_close(rig.floats(row, 0, kHeads, kShape.outputs(kDeltaIn)), reference::product(rig, row, 0, kDeltaIn), 0);
+  expect_close(rig.floats(row, 0, kRates, kShape.outputs(kDeltaRates)), reference::product(rig, row, 0, kDeltaRates),
+               0);
+  expect_close(rig.input(row, 0, kDeltaOut), reference::recurrence(rig, row), kBf16Rounding);
+}
+
+void check_experts(Rig& rig, int row, int layer) {
+  Vector logits = rig.floats(row, layer, kRouterLogits, kShape.outputs(kRouter));
+  expect_close(logits, reference::product(rig, row, layer, kRouter), 0);
+  const Vector weights = reference::expert_weights(rig, row, layer);
+  for (int pick = 0; pick < kShape.picks; ++pick) {
+    double& own = logits[reference::picked(rig, row, layer, pick)];
+    const double best = *std::max_element(logits.begin(), logits.begin() + kShape.experts);
+    expect(own >= best - std::abs(best) * 0x1p-14, "a likelier expert was left");
+    own = -INFINITY;
+    Vector wanted = reference::gated(reference::product(rig, row, layer, kExpertGateUp, pick));
+    for (double& element : wanted) element *= weights[pick];
+    expect_close(rig.input(row, layer, kExpertDown, pick), wanted, kBf16Rounding);
+  }
+  check_stream(rig, row, 2 * layer + 2);
+}
+
+void check_mixer(Rig& rig, int row, int layer) {
+  if (recurs(layer)) return check_recurrence(rig, row);
   const int position = rig.position(row);
   for (int kv_head = 0; kv_head < kShape.kv_heads; ++kv_head) {
     const Vector key = reference::head(rig, row, layer, kShape.heads + kv_head);
@@ -145,9 +170,11 @@ void test_codes() {
 void test_rows() {
   Rig rig;
   const std::vector<int> prompt = random_tokens(rig, 13);
+  rig.start_state_at(2 * kPagePositions + 37);
   std::vector<float> first;
   for (int max_rows : {1, 2, 3, 5, 8}) {
     rig.prepare(prompt, 2 * kPagePositions + 37, 0, max_rows);
+    rig.state = rig.first_state;
     rig.run();
     if (first.empty()) first = rig.logits;
     expect(first == rig.logits, "the logits depend on the rows in a pass");
@@ -283,15 +310,17 @@ void test_stall() {
   Rig rig;
   for (int late = 0; late < kTestWorkers; ++late) {
     rig.prepare({1, 2, 3}, 0, 5);
+    rig.start_state_at(0);
     rig.launch.timeout_us = 50'000;
     run_workers(rig.launch, [&](Worker& worker) {
       while (worker.index == late && peek(&rig.alarm[0]) == kEmpty) relax(1000);
       run_requests(worker);
     });
     expect(rig.reply[0] == (kReplyEnd | kStalled), "the stall was not reported");
-    expect(rig.alarm[1] == u32(kShape.place(0, kQkv)), "the stall was placed elsewhere");
+    expect(rig.alarm[1] == u32(kShape.place(0, kHybrid ? kDeltaIn : kQkv)), "the stall was placed elsewhere");
   }
   rig.prepare({1, 2, 3}, 0, 2);
+  rig.start_state_at(0);
   rig.launch.timeout_us = 60'000'000;
   rig.run();
   expect(rig.reply[2] == (kReplyEnd | kFine), "the next launch failed");
@@ -305,7 +334,8 @@ const std::map<std::string, std::function<void()>> kTests = {
          expect_close(rig.input(row, layer, kAttention), reference::product(rig, row, layer, kQkv), kBf16Rounding);
        });
      }},
-    {"attention", [] { for_each_row(check_attention); }},
+    {"mixer", [] { for_each_row(check_mixer); }},
+    {"experts", [] { for_each_row(check_experts); }},
     {"output", [] { for_each_row([](Rig& rig, int row, int layer) { check_stream(rig, row, 2 * layer + 1); }); }},
     {"gate_up",
      [] {

@@ -9,6 +9,9 @@ inline namespace MK_TARGET {
 
 class Crew {
  public:
+  static constexpr Shape kWidest = kEveryStage;
+  static constexpr int kMatrixRows = 4;
+
   MK_INLINE Crew(const Shape& shape, int index, int count) : shape_(shape), index_(index), count_(count) {}
 
   MK_INLINE const Shape& shape() const { return shape_; }
@@ -20,6 +23,10 @@ class Crew {
   template <class Body>
   MK_INLINE void each_team(int count, Body body) const {
     each_thread(count, [&](int i) { body(Team(shape_), i); });
+  }
+  template <int, class Body>
+  MK_INLINE void each_squad(int count, Body body) const {
+    each_thread(count, [&](int i) { body(Squad(), i); });
   }
   template <class Body>
   MK_INLINE void each_gang(int count, Body body) const {

@@ -1,4 +1,4 @@
-// Heads and KV blocks, a piece at a time, on the CPU.
+// Squads, heads and KV blocks on the CPU, where a group of threads is one thread.
 #pragma once
 
 #include "platform/cpu/vectors.h"
@@ -8,6 +8,19 @@
 
 namespace mk {
 inline namespace MK_TARGET {
+
+constexpr Shape kEveryStage{
+    .ffn = 1, .experts = kMaxExperts, .recurrent_layers = 1, .post_norms = true, .keeps_hidden = true, .fuses = true};
+
+// One thread does a whole squad's work.
+struct Squad {
+  static constexpr int kSize = 1, member = 0;
+  static constexpr bool live = true;
+
+  MK_INLINE bool leads() const { return true; }
+  MK_INLINE float sum(float part) const { return part; }
+  MK_INLINE u32 greatest(u32 own) const { return own; }
+};
 
 constexpr int kTeamPieces = kMaxHeadDim / 8;
 

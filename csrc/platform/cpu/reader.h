@@ -1,7 +1,7 @@
 // Attention's two products on the CPU. A vector's lanes are positions for the scores, and elements for the sums.
 #pragma once
 
-#include "platform/cpu/worker.h"
+#include "platform/cpu/project.h"
 
 namespace mk {
 inline namespace MK_TARGET {

@@ -84,6 +84,10 @@ MK_INLINE u8* load_pointer(u8* const* from) { return *from; }
 // Memory whose writes a vote or a worker's barrier has ordered.
 MK_INLINE u32 load_written(const void* from) { return load_as<u32>(from); }
 MK_INLINE Words load_written4(const void* from) { return load_as<Words>(from); }
+MK_INLINE void store2(void* to, u32 first, u32 second) {
+  const u32 words[] = {first, second};
+  __builtin_memcpy(to, words, sizeof words);
+}
 MK_INLINE void store4(void* to, Words words) { __builtin_memcpy(to, &words, sizeof words); }
 
 // Mailboxes. Each access is a release or an acquire, which costs nothing on x86 and leaves fence() no work.

@@ -15,6 +15,8 @@ constexpr int kBlockThreads = kThreads + 2 * kLanes;
 constexpr bool kMayHaveDraft = tuning().draft;
 constexpr int kModels = 1 + kMayHaveDraft;
 constexpr u32 kFormats = model_shape(kTarget).formats | model_shape(kDraft).formats;
+constexpr bool kHasExperts = model_shape(kTarget).experts || model_shape(kDraft).experts;
+constexpr bool kRecurs = model_shape(kTarget).recurrent_layers || model_shape(kDraft).recurrent_layers;
 
 // Outputs, over all rows, that the warps sum between two barriers.
 constexpr int kBatchOutputs = 256;
@@ -22,6 +24,12 @@ static_assert(kMaxHeadDim <= kBatchOutputs, "attention merges a head through the
 
 // Tiles in a batch, whose rows are then batch_tiles(rows) * kTileOutputs apart.
 MK_INLINE int batch_tiles(int rows) { return rows > 4 ? 2 : rows > 2 ? 4 : 8; }
+
+// The experts' down projections are read this many tiles of each expert at a time.
+constexpr int kPickedTiles = 2;
+MK_INLINE Span picked_tiles(Span span, int batch) {
+  return {span.first + batch * kPickedTiles, lesser(kPickedTiles, span.count - batch * kPickedTiles)};
+}
 
 // The warps hand sums to each other through two of these in turn, so one barrier for each handover is enough.
 union Handover {
@@ -36,20 +44,33 @@ union Handover {
 constexpr bool kResidualIsLocal = tuning().residual_tiles <= 4;
 constexpr int kMaxSlots = 16;
 
+// Room for a T, if the models need one.
+template <bool kNeeded, class T>
+struct Optional {
+  Words words[kNeeded ? ceil_div(sizeof(T), sizeof(Words)) : 1];
+  MK_INLINE T& operator*() { return *reinterpret_cast<T*>(words); }
+};
+
 struct Locals {
-  Handover handover[2];
+  union {
+    Handover handover[2];
+    Optional<kRecurs, DeltaStaging> delta_staging;
+  };
   Quad outlier_sums[2][kBatchOutputs / 4];
   Quad residual[kMaxRows][kResidualIsLocal ? tuning().residual_tiles * kTileOutputs / 4 : 1];
   // Copies, since a miss in global memory would hold up the stream.
   Matrix matrices[model_shape(kTarget).matrices() + kMayHaveDraft * model_shape(kDraft).matrices()];
   Span spans[kModels][kHead + 1];
   Schedule schedule;
+  Optional<kHasExperts, Route> route;
+  float row_scales[kMaxRows];
   volatile u32 notices[2];
   u32 announced;
   u64 full[kMaxSlots];
   u64 empty[kMaxSlots];
   u64 outliers_wanted;
   u64 outliers_ready;
+  u64 routed;
   volatile u32 finished;
 };
 
@@ -97,15 +118,41 @@ static_assert(sizeof(Shared) <= tuning().shared_bytes, "the block must fit the c
 
 MK_INLINE Shared& shared() { return *static_cast<Shared*>(shared_memory()); }
 
-MK_INLINE int head_place(Role role) { return model_shape(role).place(0, kHead); }
+// A property of a model that is known only at run time, from its constants.
+template <class Property>
+MK_INLINE auto of_model(Role role, Property property) {
+  return kMayHaveDraft && role == kDraft ? property(model_shape(kDraft)) : property(model_shape(kTarget));
+}
 
-// The stage at a place that has a matrix or attention.
+MK_INLINE int head_place(Role role) {
+  return of_model(role, [](const Shape& shape) { return shape.place(0, kHead); });
+}
 MK_INLINE Stage stage_at(Role role, int place) {
-  return place == head_place(role) ? kHead : Stage(place % kLayerStages);
+  return of_model(role, [&](const Shape& shape) { return shape.stage_at(place); });
 }
 
 MK_INLINE Matrix& matrix_at(Role role, int place) {
   return shared().matrices[role * model_shape(kTarget).matrices() + place];
+}
+
+// The worker's tiles at a place. A hybrid's layer has the places of both mixers, and the matrices of one.
+MK_INLINE Span span_at(Role role, int place, Stage stage) {
+  return kRecurs && !matrix_at(role, place).tiles ? Span{} : shared().spans[role][stage];
+}
+
+// The other two warps hear of a route only if the block has tiles of experts. The consumers cannot then finish the
+// layer alone, so the route stays as it is for as long as it is needed.
+MK_INLINE bool follows_routes(Role role) {
+  return kHasExperts && shared().spans[role][kExpertGateUp].count + shared().spans[role][kExpertDown].count > 0;
+}
+
+MK_INLINE GateUpShare gate_up_share(Role role, int experts) {
+  // A model with no experts has no share to ask for.
+  constexpr Shape kOfTarget = model_shape(model_shape(kTarget).experts ? kTarget : kDraft);
+  constexpr Shape kOfDraft = model_shape(model_shape(kDraft).experts ? kDraft : kTarget);
+  const Span planned = shared().spans[role][kExpertGateUp];
+  return kMayHaveDraft && role == kDraft ? GateUpShare(kOfDraft, planned, experts)
+                                         : GateUpShare(kOfTarget, planned, experts);
 }
 
 // How the consumers tell the other two warps of a pass, in one word.

@@ -12,6 +12,9 @@ constexpr int kCrewBlocks = 3;     // on a multiprocessor
 template <Role kRole>
 class Crew {
  public:
+  static constexpr Shape kWidest = model_shape(kRole);
+  static constexpr int kMatrixRows = 1;  // which spreads a recurrent layer over the whole card
+
   MK_INLINE Crew() : thread_(block_index() * kCrewThreads + thread_index()), threads_(block_count() * kCrewThreads) {}
 
   static MK_INLINE constexpr Shape shape() { return model_shape(kRole); }
@@ -23,6 +26,10 @@ class Crew {
   template <class Body>
   MK_INLINE void each_team(int count, Body body) const {
     Team<kRole>::each(thread_, threads_, count, body);
+  }
+  template <int kSize, class Body>
+  MK_INLINE void each_squad(int count, Body body) const {
+    Squad<kSize>::each(thread_, threads_, count, body);
   }
   template <class Body>
   MK_INLINE void each_gang(int count, Body body) const {

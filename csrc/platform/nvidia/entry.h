@@ -2,7 +2,7 @@
 #pragma once
 
 #include "platform/nvidia/crew.h"
-#include "platform/nvidia/project.h"
+#include "platform/nvidia/project_picked.h"
 #include "platform/nvidia/reader.h"
 
 #include "kernel/prefill.h"
@@ -28,6 +28,7 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
     for (volatile u32& notice : s.notices) notice = 0;
     barrier_init(&s.outliers_wanted, 1);
     barrier_init(&s.outliers_ready, 1);
+    if (kHasExperts) barrier_init(&s.routed, 1);
   }
   if (thread < kSlots) {
     barrier_init(&s.full[thread], tuning().bulk_copies ? 1 : kLanes);
@@ -51,7 +52,7 @@ MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launch l
   mk::run_block(launch, mk::run_requests);
 }
 
-MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks) monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore chore) {
+MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks - mk::kRecurs) monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore chore) {
   if constexpr (mk::kMayHaveDraft)
     if (chore.role == mk::kDraft) return mk::run_chore(mk::Crew<mk::kDraft>(), chore);
   mk::run_chore(mk::Crew<mk::kTarget>(), chore);

@@ -5,7 +5,6 @@
 
 #define MK_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define MK_KERNEL_ARGUMENT __grid_constant__
-#define MK_KEEP_LOOP _Pragma("unroll 1")
 
 namespace mk {
 

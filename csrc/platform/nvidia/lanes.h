@@ -14,6 +14,8 @@ MK_INLINE float shuffle_xor(float value, int distance) {
   return bit_cast<float>(shuffle_xor(bit_cast<u32>(value), distance));
 }
 
+MK_INLINE float shuffle(float value, int lane) { return bit_cast<float>(shuffle(bit_cast<u32>(value), lane)); }
+
 // Sums over each aligned group of kSize lanes. All get the same bits.
 template <int kSize>
 MK_INLINE float lane_sum(float value) {
@@ -22,31 +24,43 @@ MK_INLINE float lane_sum(float value) {
   return value;
 }
 
-constexpr int kTeamPieces = 1;
+// Adjacent lanes that share one item.
+template <int kCount>
+struct Squad {
+  static constexpr int kSize = kCount;
+  int member;
+  bool live;  // shuffles need the whole warp, so a spare squad repeats the last item
 
-// The lanes that hold one attention head, a piece each.
-template <Role kRole>
-class Team {
- public:
-  static constexpr int kSize = model_shape(kRole).cache_width() / 8;
-
-  MK_INLINE constexpr int pieces() const { return 1; }
-  MK_INLINE int piece(int) const { return member_; }
+  MK_INLINE bool leads() const { return live && member == 0; }
   MK_INLINE float sum(float part) const { return lane_sum<kSize>(part); }
+  MK_INLINE u32 greatest(u32 own) const {
+    MK_UNROLL
+    for (int distance = 1; distance < kSize; distance *= 2) own = greater(own, shuffle_xor(own, distance));
+    return own;
+  }
 
-  // Deals items to the teams of `threads` threads. Shuffles need the whole warp, so a spare team repeats the last item.
+  // Deals items to the squads of `threads` threads.
   template <class Body>
   static MK_INLINE void each(u32 thread, u32 threads, int count, Body body) {
     const int in_warp = thread % kLanes / kSize;
     MK_KEEP_LOOP
     for (int first = thread / kLanes * (kLanes / kSize); first < count; first += threads / kSize)
-      body(Team(thread % kSize), lesser(first + in_warp, count - 1));
+      body(Squad{int(thread % kSize), first + in_warp < count}, lesser(first + in_warp, count - 1));
   }
+};
 
- private:
-  MK_INLINE explicit Team(int member) : member_(member) {}
+constexpr int kTeamPieces = 1;
 
-  int member_;
+// The lanes that hold one attention head, a piece each.
+template <Role kRole>
+struct Team : Squad<model_shape(kRole).cache_width() / 8> {
+  MK_INLINE constexpr int pieces() const { return 1; }
+  MK_INLINE int piece(int) const { return this->member; }
+
+  template <class Body>
+  static MK_INLINE void each(u32 thread, u32 threads, int count, Body body) {
+    Squad<Team::kSize>::each(thread, threads, count, [&](const auto& squad, int item) { body(Team{squad}, item); });
+  }
 };
 
 MK_INLINE int piece_offset(const Shape& shape, bool value, int position, int piece) {

@@ -22,7 +22,9 @@ class Reader {
   static constexpr int kWidth = model_shape(kRole).cache_width();
   static constexpr int kLoads = kWidth / 16;  // pieces that a lane holds of a block's keys, and of its values
   static constexpr int kPieceBytes = 8 * model_shape(kRole).cache_element_bytes();
-  // Registers hold the keys and the sums. Only this many of the values are loaded before the keys have been used.
+  // Registers hold the sums, and this many pieces of a block's keys or values at a time.
+  static constexpr int kHeld = kWidth <= 128 ? kLoads : 4;
+  // So many of the values are loaded before the keys have been used.
   static constexpr int kEarlyValues = kWidth <= 128 ? 4 : 0;
   static constexpr int kMergedAtOnce = kBatchOutputs / kWidth;
 
@@ -67,33 +69,33 @@ class Reader {
 
   MK_INLINE void fetch(const u8* block, int position, const u8* next) {
     from_ = opaque(block + worker_.lane() * kPieceBytes);
-    load<false>(keys_, 0, kLoads, position);
+    load<false>(keys_, 0, kHeld, position);
     load<true>(values_, 0, kEarlyValues, position);
     prefetch(next);
   }
 
   MK_INLINE void score(int position) {
-    add_staged<false>(keys_, position);
     Quad sums[2][2] = {};
     MK_UNROLL
     for (int i = 0; i < kLoads; ++i) {
+      if (i % kHeld == 0) take<false>(keys_, i, position);
       const Words query = staging_.query(g())[piece<false>(i)], key = piece_to_bf16(model_shape(kRole), keys_[i]);
       mma(sums[i % 2][0], query, key[0], key[1]);
       mma(sums[i % 2][1], query, key[2], key[3]);
     }
-    load<true>(values_, kEarlyValues, kLoads, position);
+    load<true>(values_, kEarlyValues, kHeld, position);
     MK_UNROLL
     for (int j = 0; j < kScores; ++j) scores[0][j] = sums[j / 2][0][j % 2] + sums[j / 2][1][2 + j % 2];
   }
 
   MK_INLINE void add(int position) {
-    add_staged<true>(values_, position);
+    take<true>(values_, 0, position);
     const u32 b0 = to_bf16(scores[0][0], scores[0][1]), b1 = to_bf16(scores[0][2], scores[0][3]);
     // The sums of lane 4g + t are those of queries 2t and 2t + 1.
-    const float first = bit_cast<float>(shuffle(bit_cast<u32>(keep[0]), 8 * t()));
-    const float second = bit_cast<float>(shuffle(bit_cast<u32>(keep[0]), 8 * t() + 4));
+    const float first = shuffle(keep[0], 8 * t()), second = shuffle(keep[0], 8 * t() + 4);
     MK_UNROLL
     for (int group = 0; group < kLoads / 4; ++group) {
+      if (group > 0 && 4 * group % kHeld == 0) take<true>(values_, 4 * group, position);
       Words at[4];
       MK_UNROLL
       for (int i = 0; i < 4; ++i) at[i] = piece_to_bf16(model_shape(kRole), values_[4 * group + i]);
@@ -118,15 +120,18 @@ class Reader {
       Handover& outbox = worker_.outbox();
       if (const u32 place = g() - first; place < kMergedAtOnce && t() == 0)
         outbox.scalars[index()][2 * place] = peak[0], outbox.scalars[index()][2 * place + 1] = whole_mass;
+      // With one query at a time the side follows from it. Both sides' quads would be made ahead of the loop, and
+      // spill.
       MK_UNROLL
-      for (int side = 0; side < 2; ++side) {
+      for (int turn = 0; turn < lesser(kMergedAtOnce, 2); ++turn) {
+        const int side = kMergedAtOnce == 1 ? first % 2 : turn;
+        const auto own = [&](int i, int half) { return side ? sums_[i][2 * half + 1] : sums_[i][2 * half]; };
         const u32 place = 2 * t() + side - first;
         if (place >= kMergedAtOnce) continue;
         Quad* to = outbox.sums[index()] + place * (kWidth / 4) + 2 * g();
         MK_UNROLL
         for (int i = 0; i < kLoads; i += 2)
-          to[i / 4 * 16 + i / 2 % 2] = {
-              {sums_[i][side], sums_[i][2 + side], sums_[i + 1][side], sums_[i + 1][2 + side]}};
+          to[i / 4 * 16 + i / 2 % 2] = {{own(i, 0), own(i, 1), own(i + 1, 0), own(i + 1, 1)}};
       }
 
       const Handover& warps = worker_.hand_over();
@@ -158,7 +163,7 @@ class Reader {
   }
   template <bool kValues>
   MK_INLINE int piece(int i) const {
-    return kValues ? i / 4 * 8 + g() : i / 2 * 4 + t();
+    return kValues ? i / 4 * 8 + first_value_ : i / 2 * 4 + first_key_;
   }
 
   // What is not cached reads as zeros: stale memory may hold a NaN, and 0 x NaN is NaN.
@@ -172,11 +177,13 @@ class Reader {
     }
   }
 
+  // Completes the next few pieces with this pass's entries. The first ones have been loaded already.
   template <bool kValues>
-  MK_INLINE void add_staged(Words (&pieces)[kLoads], int position) const {
+  MK_INLINE void take(Words (&pieces)[kLoads], int first, int position) const {
+    if (first > 0) load<kValues>(pieces, first, first + kHeld, position);
     if (position + kBlockPositions <= extent_.fresh) return;
     MK_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = first; i < first + kHeld; ++i) {
       const int own = position + position_in_block<kValues>(i);
       if (extent_.staged(own)) pieces[i] = staging_.entry(kValues, own - extent_.fresh)[piece<kValues>(i)];
     }
@@ -186,6 +193,9 @@ class Reader {
   Extent extent_;
   int queries_;
   Staging staging_;
+  // Opaque, or each piece's offset would become an OR with a register of its own.
+  int first_key_ = opaque(t());
+  int first_value_ = opaque(g());
   u64 policy_;
   const u8* from_ = nullptr;
   Words keys_[kLoads] = {};

@@ -18,9 +18,14 @@ struct RingPosition {
 // Walks the worker's weights a slot at a time, in the order in which project() consumes them.
 class StreamCursor {
  public:
-  // Whether the next slot is known. With one model, only a head needs a notice: the layers are always the same.
+  // Whether the next slot is known. With one model, only a head needs a notice: the layers are always the same,
+  // except that experts wait for their route.
   MK_INLINE bool ready() {
     while (tiles_left_ == 0) {
+      if (kHasExperts && segment_ < segments_) {
+        open_segment();
+        continue;
+      }
       const bool at_head = place_ == head_place(role_);
       if (at_head || (kMayHaveDraft && place_ == 0)) {
         const Notice notice(pass_);
@@ -28,6 +33,10 @@ class StreamCursor {
         role_ = notice.role();
         if (!at_head || notice.with_head()) open_matrix();
       } else {
+        if (follows_routes(role_) && stage_at(role_, place_) == kExpertGateUp) {
+          if (!barrier_passed(&shared().routed, route_parity_)) return false;
+          route_parity_ ^= 1;
+        }
         open_matrix();
       }
       pass_ += at_head, place_ = at_head ? 0 : place_ + 1;
@@ -47,16 +56,38 @@ class StreamCursor {
  private:
   MK_INLINE void open_matrix() {
     const Stage stage = stage_at(role_, place_);
-    const Span span = shared().spans[role_][stage];
+    const Span span = span_at(role_, place_, stage);
     if (span.count == 0) return;
     const Matrix& matrix = matrix_at(role_, place_);
+    const int units = of_model(role_, [&](const Shape& shape) { return shape.units(stage); });
     MK_UNROLL
     for (int index = 0; index < kFormatCount; ++index) {
       const Format format = Format(index);
       if (kFormats >> index & 1 && (kFormats == 1u << index || format == matrix.format))
-        slot_bytes_ = slot_bytes(format), tile_bytes_ = model_shape(role_).units(stage) * unit_bytes(format);
+        slot_bytes_ = slot_bytes(format), tile_bytes_ = units * unit_bytes(format);
     }
     tile_left_ = tile_bytes_;
+    if (!kHasExperts || !is_stacked(stage)) return open_span(matrix, span);
+    experts_ = (*shared().route).count, segment_ = 0;
+    segments_ = stage == kExpertDown ? ceil_div(span.count, kPickedTiles) * experts_
+                                     : gate_up_share(role_, experts_).segments();
+  }
+
+  MK_INLINE void open_segment() {
+    const Route& route = *shared().route;
+    const int place = place_ - 1;
+    Span span;
+    if (stage_at(role_, place) == kExpertDown) {
+      span = picked_tiles(shared().spans[role_][kExpertDown], segment_ / experts_);
+      span.first += route.experts[segment_ % experts_] *
+                    of_model(role_, [](const Shape& shape) { return shape.tiles(kExpertDown); });
+    } else {
+      span = gate_up_share(role_, experts_).segment(route, segment_);
+    }
+    open_span(matrix_at(role_, place), span), ++segment_;
+  }
+
+  MK_INLINE void open_span(const Matrix& matrix, Span span) {
     tiles_left_ = span.count;
     address_ = matrix.tiles + u64(span.first) * tile_bytes_;
   }
@@ -69,6 +100,12 @@ class StreamCursor {
   u32 tile_bytes_ = 0;
   u32 tile_left_ = 0;
   const u8* address_ = nullptr;
+
+  // A stacked matrix is read in segments.
+  u32 route_parity_ = 0;
+  u32 experts_ = 0;
+  u32 segments_ = 0;
+  u32 segment_ = 0;
 };
 
 // With bulk copies one thread runs this. Without, the whole warp does, and every lane must make the same choices.

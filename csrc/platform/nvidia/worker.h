@@ -42,6 +42,8 @@ struct Batch {
 // A model, as one worker sees it.
 template <Role kRole>
 struct Model : ModelBase {
+  static constexpr Shape kWidest = model_shape(kRole);
+
   static MK_INLINE constexpr Shape shape() { return model_shape(kRole); }
   MK_INLINE Span span(Stage stage) const { return shared().spans[kRole][stage]; }
   MK_INLINE Quad& residual(int row, int output) const {
@@ -52,6 +54,9 @@ struct Model : ModelBase {
 
 class Worker : public WorkerBase {
  public:
+  // Of a recurrent head's matrix, for each squad. Before sm_90 its shuffles take more registers.
+  static constexpr int kMatrixRows = tuning().bulk_copies ? 4 : 2;
+
   RingReader ring;
   OutlierReader outliers;
 
@@ -62,10 +67,23 @@ class Worker : public WorkerBase {
     return {{launch.instances[kRole], kRole}};
   }
   MK_INLINE Schedule& schedule() { return shared().schedule; }
+  MK_INLINE Route& route() { return *shared().route; }
+  MK_INLINE float* row_scales() { return shared().row_scales; }
+  // It lies over the handovers, so its use starts and ends with a barrier.
+  MK_INLINE DeltaStaging& delta_staging() { return *shared().delta_staging; }
 
   // For one thread, as a pass starts.
   MK_INLINE void announce(const auto& pass, bool with_head) {
     Notice::post(pass.role, pass.boxes.set(), pass.rows, with_head);
+  }
+
+  MK_INLINE void announce_route(const auto& pass) {
+    if (follows_routes(pass.role)) barrier_arrive(&shared().routed);
+  }
+
+  // Into L2.
+  MK_INLINE void prefetch(const void* from, int bytes) {
+    each(bytes / 64, [&](int line) { prefetch_line(static_cast<const u8*>(from) + 64 * line); });
   }
 
   // Reading the thread's number afresh keeps the compiler from working out every stage's addresses ahead of the step
@@ -101,6 +119,11 @@ class Worker : public WorkerBase {
     Team<kRole>::each(thread_, kThreads, count, body);
   }
 
+  template <int kSize, class Body>
+  MK_INLINE void each_squad(int count, Body body) {
+    Squad<kSize>::each(thread_, kThreads, count, body);
+  }
+
   // Merges a ballot over all threads, in a fixed order.
   template <class T>
   MK_INLINE T reduce(T mine) {
@@ -134,8 +157,8 @@ class Worker : public WorkerBase {
   MK_INLINE void produce(Span tiles, int rows, const Sink& sink, Value value) {
     for (int done = 0; done < tiles.count; done += batch_tiles(rows)) {
       const Batch batch(tiles, done, rows, thread_);
-      decltype(sink.prepare(0)) prepared{};
-      if (batch.live) prepared = sink.prepare(batch.output);
+      decltype(sink.prepare(0, 0)) prepared{};
+      if (batch.live) prepared = sink.prepare(batch.row, batch.output);
       batch.deliver(sink, prepared, [&] { return value(batch.row, batch.output); });
     }
   }

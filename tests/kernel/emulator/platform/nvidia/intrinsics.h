@@ -9,7 +9,6 @@
 
 #define MK_KERNEL(threads, blocks) void
 #define MK_KERNEL_ARGUMENT
-#define MK_KEEP_LOOP
 
 namespace mk {
 
