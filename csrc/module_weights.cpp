@@ -3,16 +3,18 @@
 #include "host/python.h"
 #include "host/quantise.h"
 #include "host/threads.h"
+#include "platform/amd/layout.h"
 #include "platform/cpu/layout.h"
 #include "platform/nvidia/layout.h"
 
 namespace mk::python {
 namespace {
 
-enum class Platform { kCpu, kNvidia };
+enum class Platform { kCpu, kNvidia, kAmd };
 
 host::Layout layout_of(Platform platform) {
   if (platform == Platform::kCpu) return {cpu::code_position, cpu::note_position};
+  if (platform == Platform::kAmd) return {amd::code_position, amd::note_position};
   return {nvidia::code_position, nvidia::note_position};
 }
 
@@ -105,7 +107,7 @@ void bind_weights(py::module_& module) {
       .value("INT4", Format::kInt4)
       .value("INT4_FINE", Format::kInt4Fine)
       .value("FP4", Format::kFp4);
-  py::enum_<Platform>(module, "Layout").value("CPU", Platform::kCpu).value("NVIDIA", Platform::kNvidia);
+  py::enum_<Platform>(module, "Layout").value("CPU", Platform::kCpu).value("NVIDIA", Platform::kNvidia).value("AMD", Platform::kAmd);
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.def("code_bits", code_bits);
   module.def("unit_groups", unit_groups);

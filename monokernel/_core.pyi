@@ -44,6 +44,7 @@ class Format(Enum):
 class Layout(Enum):
     CPU = 0
     NVIDIA = 1
+    AMD = 2
 
 class Role(Enum):
     TARGET = 0

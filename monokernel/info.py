@@ -6,7 +6,8 @@ from importlib.metadata import version
 import torch
 
 from monokernel import _core
-from monokernel.backends import choose_backend
+from monokernel.backends import choose_backend, vendor_class
+from monokernel.backends.compiler import cache_folder
 from monokernel.checkpoint import families
 from monokernel.errors import DeviceError
 from monokernel.memory import gigabytes
@@ -40,8 +41,6 @@ def _describe(device: str) -> str:
 
 def _compiler() -> str:
     try:
-        from monokernel.backends import nvrtc
-
-        return f"NVRTC {nvrtc.version()}, caching in {nvrtc.cache_folder()}"
+        return f"{vendor_class().compiler.describe()}, caching in {cache_folder()}"
     except (ImportError, RuntimeError):  # the bindings, or the library behind them
-        return "none; PyTorch's CUDA wheels bring NVRTC"
+        return "none; PyTorch's CUDA wheels bring NVRTC, and AMD needs monokernel[rocm]"

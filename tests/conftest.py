@@ -10,8 +10,9 @@ from emulator import EmulatedBackend
 from hypothesis import settings
 
 import monokernel
+from monokernel.backends import choose_backend
 from monokernel.backends.cpu import CpuBackend
-from monokernel.backends.nvidia_source import AMPERE
+from monokernel.backends.gpu_source import AMPERE
 from monokernel.checkpoint import open_checkpoint
 from monokernel.memory import Storage
 
@@ -20,25 +21,20 @@ settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 
 
-def gpu(**limits):
-    from monokernel.backends.cuda import CudaBackend
-
-    return CudaBackend(0, **limits)
-
-
 BACKENDS = {
     "cpu": lambda: CpuBackend(workers=2),
     "emulator": EmulatedBackend,
-    "gpu": gpu,
+    "amd-emulator": lambda: EmulatedBackend(4, "gfx942", chiplets=2),
+    "gpu": lambda: choose_backend("cuda:0"),
     "ampere-emulator": lambda: EmulatedBackend(5, **AMPERE),
-    "ampere-gpu": lambda: gpu(multiprocessors=20, **AMPERE),
+    "ampere-gpu": lambda: choose_backend("cuda:0", multiprocessors=20, **AMPERE),
 }
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no NVIDIA GPU")
+        pytest.skip("no GPU")
 
 
 @pytest.fixture(params=["cpu", "emulator", GPU])

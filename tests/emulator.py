@@ -1,4 +1,4 @@
-"""A back end that runs the product's NVIDIA source in the emulator of tests/kernel."""
+"""A back end that runs the product's GPU source in the emulator of tests/kernel."""
 
 import ctypes
 import hashlib
@@ -15,7 +15,7 @@ import torch
 from monokernel import _core
 from monokernel.backends.base import Kernel
 from monokernel.backends.cpu import CpuBackend
-from monokernel.backends.nvidia_source import Card, kernel_source
+from monokernel.backends.gpu_source import Card, kernel_source
 
 ROOT = Path(__file__).parent.parent
 EMULATOR = ROOT / "tests/kernel/emulator"
@@ -25,12 +25,14 @@ KB, MB = 2**10, 2**20
 CARDS = {
     card.architecture: card
     for card in [
-        Card("A100", "sm_80", 108, 163 * KB, 40 * MB, bulk_copies=False, bytes_per_cycle=13),
-        Card("RTX 3090", "sm_86", 82, 99 * KB, 6 * MB, bulk_copies=False, bytes_per_cycle=7),
-        Card("RTX 4060", "sm_89", 24, 99 * KB, 24 * MB, bulk_copies=False, bytes_per_cycle=5),
-        Card("H100", "sm_90", 132, 227 * KB, 50 * MB, bulk_copies=True, bytes_per_cycle=13),
-        Card("B200", "sm_100", 148, 227 * KB, 126 * MB, bulk_copies=True, bytes_per_cycle=26),
-        Card("RTX 5090", "sm_120", 170, 99 * KB, 96 * MB, bulk_copies=True, bytes_per_cycle=5),
+        Card("A100", "sm_80", 108, 163 * KB, l2_bytes=40 * MB, bulk_copies=False, bytes_per_cycle=13),
+        Card("RTX 3090", "sm_86", 82, 99 * KB, l2_bytes=6 * MB, bulk_copies=False, bytes_per_cycle=7),
+        Card("RTX 4060", "sm_89", 24, 99 * KB, l2_bytes=24 * MB, bulk_copies=False, bytes_per_cycle=5),
+        Card("H100", "sm_90", 132, 227 * KB, l2_bytes=50 * MB, bulk_copies=True, bytes_per_cycle=13),
+        Card("B200", "sm_100", 148, 227 * KB, l2_bytes=126 * MB, bulk_copies=True, bytes_per_cycle=26),
+        Card("RTX 5090", "sm_120", 170, 99 * KB, l2_bytes=96 * MB, bulk_copies=True, bytes_per_cycle=5),
+        Card("MI300X", "gfx942", 304, 64 * KB, chiplets=8),
+        Card("MI355X", "gfx950", 256, 160 * KB, chiplets=8),
     ]
 }
 SEEDS = itertools.count()
@@ -83,14 +85,14 @@ class EmulatedKernel(Kernel):
 
 
 class EmulatedBackend(CpuBackend):
-    layout = _core.Layout.NVIDIA
     streams_ahead = True
     wakes_host = False
     timeout = 120.0
     longest_by_rows = 64
 
-    def __init__(self, workers=3, **limits):
-        self.workers, self.card = workers, replace(CARDS["sm_90"], multiprocessors=workers, **limits)
+    def __init__(self, workers=3, architecture="sm_90", **fields):
+        self.workers, self.card = workers, replace(CARDS[architecture], multiprocessors=workers, **fields)
+        self.layout = getattr(_core.Layout, self.card.vendor.upper())
         self.prefill_dtype = torch.bfloat16
 
     def describe(self):

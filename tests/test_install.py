@@ -11,9 +11,9 @@ from emulator import ROOT
 
 SCRIPT = """
 import sys, monokernel
-from monokernel.backends import nvrtc
+from monokernel.backends.compiler import headers
 print(monokernel._core.__file__)
-print(sorted(nvrtc.headers()))
+print(sorted(headers("nvidia") | headers("amd")))
 print(monokernel.generate(sys.argv[1], "hello", max_tokens=5, device="cpu").token_ids)
 """
 
@@ -52,7 +52,7 @@ def test_a_wheel_built_from_a_git_url(clone, tmp_path, chat_folder, model):
     run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
     # -S leaves out the hooks of an editable install, and an empty PATH leaves out the compiler.
     bare = os.environ | {"PATH": "", "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])}
-    headers = [path for pattern in ("kernel/*.h", "platform/nvidia/*.h") for path in (ROOT / "csrc").glob(pattern)]
+    headers = [path for pattern in ("kernel/*.h", "platform/[!c]*/*.h") for path in (ROOT / "csrc").glob(pattern)]
     for directory in (tmp_path, clone):
         module, shipped, reply = run(
             sys.executable, "-S", "-c", SCRIPT, chat_folder, cwd=directory, env=bare

@@ -1,7 +1,7 @@
 // What every other header needs. GPU code is compiled with no standard library, so the kernel uses none.
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define MK_INLINE inline __attribute__((always_inline))
 #define MK_LARGE MK_INLINE
 #define MK_UNROLL _Pragma("unroll")
@@ -48,6 +48,11 @@ MK_INLINE constexpr T lesser(T a, T b) {
 template <class T>
 MK_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
+}
+// With `?:` a compiler may choose between two addresses, which takes an array out of its registers.
+template <class T>
+MK_INLINE constexpr T choose(bool first, T a, T b) {
+  return first ? a : b;
 }
 MK_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 MK_INLINE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -41,7 +41,7 @@ MK_INLINE Ballot vote(Worker& worker, Ballot mine) {
   const Halves cast = bit_cast<Halves>(worker.reduce(mine));
   if (worker.first_thread()) {
     for (int i = 0; i < 2; ++i) store4(slot(worker.ballot_box, worker.index) + 4 * i, empty_words());
-    fence();
+    release_fence();
     for (int i = 0; i < 2; ++i) post4(slot(box, worker.index) + 4 * i, cast.at[i]);
   }
 
@@ -49,7 +49,7 @@ MK_INLINE Ballot vote(Worker& worker, Ballot mine) {
   worker.each(workers, [&](int voter) {
     Halves got = {{{{kEmpty}}, {{kEmpty}}}};
     worker.watchdog.receive(got.at, [&](int i) { return slot(box, voter) + 4 * i; });
-    fence();
+    acquire_fence();
     counted.merge(bit_cast<Ballot>(got));
   });
   if (worker.watchdog.gave_up()) counted.verdict = kStalled;

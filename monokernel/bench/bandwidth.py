@@ -24,7 +24,7 @@ extern "C" __global__ void read_all(const uint4* data, unsigned long long count,
 
 
 def read_bandwidth(device: torch.device) -> float | None:
-    """Bytes a second, at best. None on a GPU without CuPy."""
+    """Bytes a second, at best. None on an NVIDIA GPU without CuPy."""
     return _on_cpu() if device.type == "cpu" else _on_gpu(device)
 
 
@@ -43,14 +43,16 @@ def _on_cpu() -> float:
 
 
 def _on_gpu(device: torch.device) -> float | None:
-    try:
-        import cupy
-    except ImportError:
-        return None
     passes = 8  # so that the launch and the host's clock do not count
     words = min(2**29, torch.cuda.mem_get_info(device)[0] // 16) // 2 * 2
     data, sink = torch.randint(2**62, (words,), device=device), torch.zeros(1, device=device)
     torch.cuda.synchronize(device)
+    if torch.version.hip:  # CuPy's wheels are for CUDA
+        return passes * data.nbytes / _fastest(lambda: torch.stack([data.sum() for _ in range(passes)]).cpu())
+    try:
+        import cupy
+    except ImportError:
+        return None
     kernel = cupy.RawKernel(READ_ALL, "read_all")
     arguments = tuple(map(cupy.uint64, (data.data_ptr(), words // 2, sink.data_ptr())))
 

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from monokernel.backends import choose_backend
-from monokernel.backends.nvidia_source import AMPERE
+from monokernel.backends.gpu_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
 from monokernel.bench.compiled_peer import COMPILED_FAMILIES, CompiledDecoder
@@ -130,11 +130,7 @@ def _quality(checkpoint: Checkpoint, model: Model, setup: Setup) -> list[Quality
 
 
 def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
-    backend = choose_backend(setup.device)
-    if setup.as_ampere:
-        from monokernel.backends.cuda import CudaBackend
-
-        backend = CudaBackend(backend.device.index, **AMPERE)
+    backend = choose_backend(setup.device, **AMPERE if setup.as_ampere else {})
     return Model(
         checkpoint,
         backend,

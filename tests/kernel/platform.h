@@ -56,24 +56,30 @@ inline int copy_delay = 2;  // for the emulator
 
 }  // namespace mk
 
-#ifdef MK_TEST_NVIDIA
+// MK_TEST_GPU is 90 or 80 for NVIDIA, or 942 for AMD.
+#ifdef MK_TEST_GPU
 
-#include "platform/nvidia/layout.h"
-#include "platform/nvidia/tuning.h"
+#include "platform/gpu/tuning.h"
 
 namespace mk {
 constexpr Tuning tuning() {
-  return {.shared_bytes = (MK_TEST_NVIDIA >= 90 ? 227 : 99) * 1024,
+  return {.shared_bytes = (MK_TEST_GPU == 90 ? 227 : MK_TEST_GPU == 80 ? 99 : 64) * 1024,
           .l2_bytes = 1 << 20,
-          .bulk_copies = MK_TEST_NVIDIA >= 90,
+          .bulk_copies = MK_TEST_GPU == 90,
           .bytes_per_cycle = 13,
+          .chiplets = 1,
           .residual_tiles = 3,
           .draft = false};
 }
-constexpr host::Layout kLayout{nvidia::code_position, nvidia::note_position};
 }  // namespace mk
 
+#if MK_TEST_GPU == 942
+#include "platform/amd/entry.h"
+constexpr mk::host::Layout kLayout{mk::amd::code_position, mk::amd::note_position};
+#else
 #include "platform/nvidia/entry.h"
+constexpr mk::host::Layout kLayout{mk::nvidia::code_position, mk::nvidia::note_position};
+#endif
 
 inline size_t cache_index(bool value, int position, int element) {
   return mk::piece_offset(mk::model_shape(), value, position, element / 8) / 2 + element % 8;
@@ -81,7 +87,7 @@ inline size_t cache_index(bool value, int position, int element) {
 
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   static mk::u64 seed = 0;
-  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::tuning().shared_bytes, ++seed, mk::copy_delay};
+  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::kLanes, mk::tuning().shared_bytes, ++seed, mk::copy_delay};
   const std::string complaint = emulator::run(grid, [&] { mk::run_block(launch, body); });
   if (!complaint.empty()) throw std::runtime_error(complaint);
 }

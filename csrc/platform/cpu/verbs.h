@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "kernel/base.h"
+#include "kernel/rounding.h"
 
 namespace mk {
 
@@ -39,13 +39,6 @@ MK_INLINE float exponential(float x) {
 MK_INLINE float logarithm(float x) { return logf(x); }
 MK_INLINE float logarithm_1p(float x) { return log1pf(x); }
 MK_INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
-
-// Rounds to nearest, ties to even. Every NaN becomes the same one.
-MK_INLINE u32 to_bf16(float x) {
-  const u32 bits = bit_cast<u32>(x);
-  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-}
-MK_INLINE u32 to_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 
 // Widens the float16 in the top half of `bits`, for a scalar or a vector. No step has a subnormal operand, which
 // would be slow.
@@ -90,13 +83,14 @@ MK_INLINE void store2(void* to, u32 first, u32 second) {
 }
 MK_INLINE void store4(void* to, Words words) { __builtin_memcpy(to, &words, sizeof words); }
 
-// Mailboxes. Each access is a release or an acquire, which costs nothing on x86 and leaves fence() no work.
+// Mailboxes. Each access is a release or an acquire, which costs nothing on x86 and leaves the fences no work.
 MK_INLINE void post(u32* to, u32 word) { __atomic_store_n(to, word, __ATOMIC_RELEASE); }
 MK_INLINE void post2(u32* to, u32 first, u32 second) { post(to, first), post(to + 1, second); }
 MK_INLINE void post4(u32* to, Words words) { post2(to, words[0], words[1]), post2(to + 2, words[2], words[3]); }
 MK_INLINE u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 MK_INLINE Words peek4(const u32* from) { return {{peek(from), peek(from + 1), peek(from + 2), peek(from + 3)}}; }
-MK_INLINE void fence() {}
+MK_INLINE void release_fence() {}
+MK_INLINE void acquire_fence() {}
 
 MK_INLINE void lower_to(u32* word, u32 value) {
   u32 old = peek(word);

@@ -30,6 +30,10 @@ MK_INLINE T* opaque(T* pointer) {
 }
 MK_INLINE int block_index() { return blockIdx.x; }
 MK_INLINE int block_count() { return gridDim.x; }
+template <class T>
+MK_INLINE const T& kernel_argument(const T& argument) {
+  return argument;
+}
 MK_INLINE void* shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
@@ -164,7 +168,8 @@ MK_INLINE void post4(u32* to, Words w) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                : "memory");
 }
-MK_INLINE void fence() { __threadfence(); }
+MK_INLINE void release_fence() { __threadfence(); }
+MK_INLINE void acquire_fence() { __threadfence(); }
 MK_INLINE void lower_to(u32* word, u32 value) { atomicMin(word, value); }
 
 // Pinned host memory. A volatile access is relaxed at system scope.
@@ -217,10 +222,12 @@ MK_INLINE bool barrier_passed(u64* barrier, u32 parity) {
   return passed;
 }
 
-MK_INLINE Words load_copied(const Words* shared) { return bit_cast<Words>(*reinterpret_cast<const uint4*>(shared)); }
+MK_INLINE u32 peek_shared(const u32* from) { return *static_cast<const volatile u32*>(from); }
+MK_INLINE void post_shared(u32* to, u32 word) { *static_cast<volatile u32*>(to) = word; }
+
 template <int kCount>
-MK_INLINE Words load_copied_words(const u32* shared) {
-  if constexpr (kCount == 4) return load_copied(reinterpret_cast<const Words*>(shared));
+MK_INLINE Words load_copied(const u32* shared) {
+  if constexpr (kCount == 4) return bit_cast<Words>(*reinterpret_cast<const uint4*>(shared));
   const uint2 two = kCount == 2 ? *reinterpret_cast<const uint2*>(shared) : uint2{*shared, 0};
   return {{two.x, two.y}};
 }

@@ -35,7 +35,7 @@ constexpr int note_position(Format format, int output, int group) {
 }
 
 // Where a piece goes among a block's keys or its values, counted in pieces. Each 32 in a row are one load of a warp.
-MK_INLINE constexpr int piece_position(bool value, int position, int piece) {
+MK_INLINE constexpr int piece_position(int, bool value, int position, int piece) {
   if (!value) return (piece / 4 * 2 + position / 8) * 32 + position % 8 * 4 + piece % 4;
   return (piece / 8 * 4 + position / 8 * 2 + position % 2) * 32 + piece % 8 * 4 + position % 8 / 2;
 }

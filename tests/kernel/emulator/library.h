@@ -6,11 +6,11 @@
 constexpr int kComplaintBytes = 256;
 
 extern "C" void emulate(const mk::Launch* launch, mk::u64 seed, char* complaint) {
-  const emulator::Grid grid{launch->workers, mk::kBlockThreads, mk::tuning().shared_bytes, seed};
+  const emulator::Grid grid{launch->workers, mk::kBlockThreads, mk::kLanes, mk::tuning().shared_bytes, seed};
   std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel(*launch); }).c_str());
 }
 
 extern "C" void emulate_chore(const mk::Chore* chore, mk::u64 seed, char* complaint) {
-  const emulator::Grid grid{2, mk::kCrewThreads, 0, seed};
+  const emulator::Grid grid{2, mk::kCrewThreads, mk::kLanes, 0, seed};
   std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel_chore(*chore); }).c_str());
 }

@@ -47,7 +47,7 @@ struct Fibre {
 struct Warp {
   Meeting meeting;
   Collective kind;
-  Operands operands[2][kWarpSize];
+  Operands operands[2][64];
 };
 
 struct Mbarrier {
@@ -84,6 +84,7 @@ struct Machine {
   std::mt19937_64 random;
   std::vector<Block> blocks;
   int copy_delay;
+  int warp_size;
   jmp_buf scheduler;
   Block* block = nullptr;
   Fibre* fibre = nullptr;
@@ -157,8 +158,8 @@ void run_for_a_while(Block& block) {
     for (int turns = machine->random() % 8; turns > 0; --turns) {
       const u64 order = machine->random();
       bool all_wait = true;
-      for (int i = 0; i < kWarpSize && machine->complaint.empty(); ++i) {
-        Fibre& fibre = block.fibres[warp * kWarpSize + (i ^ order % kWarpSize)];
+      for (int i = 0; i < machine->warp_size && machine->complaint.empty(); ++i) {
+        Fibre& fibre = block.fibres[warp * machine->warp_size + (i ^ order % machine->warp_size)];
         if (!fibre.runnable()) continue;
         resume(fibre);
         all_wait &= !fibre.meeting;
@@ -180,11 +181,11 @@ bool stuck(const Block& block) {
 std::string run(const Grid& grid, const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  Machine state{&kernel, std::mt19937_64(grid.seed), std::vector<Block>(grid.blocks), grid.copy_delay};
+  Machine state{&kernel, std::mt19937_64(grid.seed), std::vector<Block>(grid.blocks), grid.copy_delay, grid.warp_size};
   machine = &state;
   for (Block& block : state.blocks) {
     block.fibres.resize(block.running = grid.threads);
-    block.warps.resize(grid.threads / kWarpSize);
+    block.warps.resize(grid.threads / grid.warp_size);
     block.shared.resize(grid.shared_bytes / sizeof(Line));
     std::memset(block.shared.data(), 0xff, block.shared.size() * sizeof(Line));
   }
@@ -205,6 +206,7 @@ int thread_index() { return machine->fibre - machine->block->fibres.data(); }
 int block_index() { return machine->block - machine->blocks.data(); }
 int block_count() { return machine->blocks.size(); }
 int block_threads() { return machine->block->fibres.size(); }
+int warp_size() { return machine->warp_size; }
 void* shared_memory() { return machine->block->shared.data(); }
 
 void require(bool condition, const char* complaint) {
@@ -219,12 +221,12 @@ void yield() {
 }
 
 const Operands* exchange(Collective kind, const Operands& mine) {
-  Warp& warp = machine->block->warps[thread_index() / kWarpSize];
+  Warp& warp = machine->block->warps[thread_index() / machine->warp_size];
   require(warp.meeting.arrived == 0 || warp.kind == kind, "a warp's lanes are at different collectives");
   warp.kind = kind;
   Operands* all = warp.operands[warp.meeting.generation % 2];
-  all[thread_index() % kWarpSize] = mine;
-  meet(warp.meeting, kWarpSize);
+  all[thread_index() % machine->warp_size] = mine;
+  meet(warp.meeting, machine->warp_size);
   return all;
 }
 

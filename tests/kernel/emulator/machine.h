@@ -14,11 +14,10 @@ namespace emulator {
 using mk::u32;
 using mk::u64;
 
-constexpr int kWarpSize = 32;
-
 struct Grid {
   int blocks;
   int threads;
+  int warp_size;
   int shared_bytes;
   u64 seed;
   int copy_delay = 2;  // a block's turns between landings, on average
@@ -32,6 +31,7 @@ std::string run(const Grid& grid, const std::function<void()>& kernel);
 int thread_index();
 int block_index();
 int block_threads();
+int warp_size();
 int block_count();
 void* shared_memory();
 void require(bool condition, const char* complaint);

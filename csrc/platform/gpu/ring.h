@@ -1,8 +1,8 @@
-// The weight stream. Weights do not depend on activations, so a warp of its own copies them into a ring in shared
+// The weight stream. Weights do not depend on activations, so warps of their own copy them into a ring in shared
 // memory, ahead across stages, layers and passes.
 #pragma once
 
-#include "platform/nvidia/block.h"
+#include "platform/gpu/block.h"
 
 namespace mk {
 
@@ -34,7 +34,7 @@ class StreamCursor {
         if (!at_head || notice.with_head()) open_matrix();
       } else {
         if (follows_routes(role_) && stage_at(role_, place_) == kExpertGateUp) {
-          if (!barrier_passed(&shared().routed, route_parity_)) return false;
+          if (!shared().routed.passed(route_parity_)) return false;
           route_parity_ ^= 1;
         }
         open_matrix();
@@ -108,72 +108,6 @@ class StreamCursor {
   u32 segment_ = 0;
 };
 
-// With bulk copies one thread runs this. Without, the whole warp does, and every lane must make the same choices.
-MK_INLINE void stream_weights(const Launch& launch, int lane) {
-  constexpr bool kBulk = tuning().bulk_copies;
-  Shared& s = shared();
-  const u64 policy = evict_first_policy();
-  StreamCursor next, ahead;
-  RingPosition write, oldest;
-  int in_flight = 0, prefetched = 0;
-  u32 last_request = 0;
-
-  // Another worker's abort must not cut this short: shared memory has to outlive every copy into it.
-  const auto land_oldest = [&] {
-    Watchdog patient(launch);
-    patient.wait<false>([&] { return barrier_passed(&s.full[oldest.slot], oldest.phase); });
-    oldest.advance(), --in_flight;
-    return !patient.gave_up();
-  };
-  const auto prefetch_if_due = [&] {
-    if (prefetched == kPrefetched || !ahead.ready() ||
-        cycles() - last_request <= ahead.bytes() / tuning().bytes_per_cycle)
-      return;
-    prefetch_bulk(ahead.address(), ahead.bytes(), policy);
-    ahead.advance(), ++prefetched;
-    last_request = cycles();
-  };
-
-  for (;;) {
-    await_consumers([&] { return next.ready(); });
-    const bool landed = in_flight < kInFlight || land_oldest();
-    await_consumers([&] {
-      if (barrier_passed(&s.empty[write.slot], write.phase ^ 1)) return true;
-      if constexpr (kBulk) prefetch_if_due();
-      return false;
-    });
-    const bool leaves = !landed || s.finished;
-    if (kBulk ? leaves : any_lane(leaves)) break;
-    if constexpr (kBulk) {
-      copy_bulk(s.ring[write.slot], next.address(), next.bytes(), &s.full[write.slot], policy);
-    } else {
-      constexpr int kWarpBytes = kLanes * sizeof(Words);
-      const Words* from = reinterpret_cast<const Words*>(next.address()) + lane;
-      Words* to = s.ring[write.slot] + lane;
-      const auto copy = [&](int rounds) {
-        MK_UNROLL
-        for (int i = 0; i < rounds; ++i) copy_async(to + i * kLanes, from + i * kLanes);
-        to += rounds * kLanes, from += rounds * kLanes;
-      };
-      int left = next.bytes() / kWarpBytes;
-      MK_KEEP_LOOP
-      for (; left >= 8; left -= 8) copy(8);
-      MK_KEEP_LOOP
-      for (; left > 0; --left) copy(1);
-      if (lane * sizeof(Words) < next.bytes() % kWarpBytes) copy(1);
-      arrive_after_copies(&s.full[write.slot]);
-    }
-    next.advance(), write.advance(), ++in_flight;
-    if (prefetched) {
-      --prefetched;
-    } else {
-      ahead = next;
-      last_request = cycles();
-    }
-  }
-  while (in_flight) land_oldest();
-}
-
 // A consumer thread's side of the ring. Freeing a slot takes a fence, which waits for all the thread's loads, so
 // slots are freed several at a time.
 class RingReader {
@@ -181,7 +115,7 @@ class RingReader {
   MK_INLINE const u8* acquire(Watchdog& watchdog, int lane) {
     if (held_ == kMostHeld) release(lane);
     const int slot = position_.slot;
-    watchdog.wait([&] { return barrier_passed(&shared().full[slot], position_.phase); });
+    watchdog.wait([&] { return shared().full[slot].passed(position_.phase); });
     position_.advance(), ++held_;
     return reinterpret_cast<const u8*>(shared().ring[slot]);
   }
@@ -191,7 +125,7 @@ class RingReader {
     if constexpr (tuning().bulk_copies) fence_copies();
     sync_warp();
     const int slot = position_.slot - 1 - lane;
-    if (lane < held_) barrier_arrive(&shared().empty[slot < 0 ? slot + kSlots : slot]);
+    if (lane < held_) shared().empty[slot < 0 ? slot + kSlots : slot].arrive();
     held_ = 0;
   }
 

@@ -1,8 +1,8 @@
-// A worker on NVIDIA: the eight consumer warps of one block.
+// A worker on a GPU: the consumer warps of one block.
 #pragma once
 
-#include "platform/nvidia/outliers.h"
-#include "platform/nvidia/ring.h"
+#include "platform/gpu/outliers.h"
+#include "platform/gpu/ring.h"
 
 namespace mk {
 
@@ -45,7 +45,7 @@ struct Model : ModelBase {
   static constexpr Shape kWidest = model_shape(kRole);
 
   static MK_INLINE constexpr Shape shape() { return model_shape(kRole); }
-  MK_INLINE Span span(Stage stage) const { return shared().spans[kRole][stage]; }
+  MK_INLINE Span span(Stage stage) const { return shared().spans[kRole % kModels][stage]; }
   MK_INLINE Quad& residual(int row, int output) const {
     if (!kResidualIsLocal) return residual_in_memory(shape(), row, output);
     return shared().residual[row][(output - span(kOutput).first * kTileOutputs) / 4];
@@ -54,13 +54,12 @@ struct Model : ModelBase {
 
 class Worker : public WorkerBase {
  public:
-  // Of a recurrent head's matrix, for each squad. Before sm_90 its shuffles take more registers.
-  static constexpr int kMatrixRows = tuning().bulk_copies ? 4 : 2;
+  static constexpr int kMatrixRows = kSquadMatrixRows;
 
   RingReader ring;
   OutlierReader outliers;
 
-  MK_INLINE explicit Worker(const Launch& launch) : WorkerBase(launch, block_index()) {}
+  MK_INLINE explicit Worker(const Launch& launch) : WorkerBase(launch, worker_index()) {}
 
   template <Role kRole>
   MK_INLINE Model<kRole> model() const {
@@ -78,7 +77,7 @@ class Worker : public WorkerBase {
   }
 
   MK_INLINE void announce_route(const auto& pass) {
-    if (follows_routes(pass.role)) barrier_arrive(&shared().routed);
+    if (follows_routes(pass.role)) shared().routed.arrive();
   }
 
   // Into L2.
@@ -96,8 +95,9 @@ class Worker : public WorkerBase {
   MK_INLINE int thread() const { return thread_; }
   MK_INLINE int warp() const { return u32(thread_) / kLanes; }
   MK_INLINE int lane() const { return u32(thread_) % kLanes; }
+  MK_INLINE int slice() const { return warp() * kSides + side_of(lane()); }
   MK_INLINE bool first_thread() const { return thread_ == 0; }
-  MK_INLINE void synchronize() { sync_first<kThreads>(); }
+  MK_INLINE void synchronize() { shared().consumers.attend(lane()); }
 
   // Fill outbox(), then read what hand_over() returns, up to the next hand_over().
   MK_INLINE Handover& outbox() { return shared().handover[turn_]; }

@@ -2,7 +2,7 @@
 // they add nothing to the chain of exchanges. It knows the batches ahead, and loads each list before it is wanted.
 #pragma once
 
-#include "platform/nvidia/block.h"
+#include "platform/gpu/block.h"
 
 namespace mk {
 
@@ -13,14 +13,14 @@ class OutlierReader {
  public:
   // Says that the next batch has begun: its mailboxes are those of this pass, and its buffer is free.
   MK_INLINE void request(int thread) const {
-    if (kHasOutliers && thread == kThreads - 1) barrier_arrive(&shared().outliers_wanted);
+    if (kHasOutliers && thread == kThreads - 1) shared().outliers_wanted.arrive();
   }
 
   // The sums are laid out as a batch's are, and can be read after the next barrier.
   MK_INLINE const Quad* await(Watchdog& watchdog, int warp) {
     if (!kHasOutliers) return nullptr;
     const u32 parity = parity_;
-    if (warp == kWarps - 1) watchdog.wait([&] { return barrier_passed(&shared().outliers_ready, parity); });
+    if (warp == kWarps - 1) watchdog.wait([&] { return shared().outliers_ready.passed(parity); });
     parity_ ^= 1;
     return shared().outlier_sums[parity];
   }
@@ -98,14 +98,14 @@ class OutlierWarp {
   }
 
   MK_INLINE bool open_batch() {
-    if (any_lane(!await_consumers([&] { return barrier_passed(&shared().outliers_wanted, parity_); }))) return false;
+    if (any_lane(!await_consumers([&] { return shared().outliers_wanted.passed(parity_); }))) return false;
     for (int i = lane_; i < kBatchOutputs / 4; i += kLanes) shared().outlier_sums[parity_][i] = Quad{};
     return true;
   }
 
   MK_INLINE bool close_batch() {
     sync_warp();
-    if (lane_ == 0) barrier_arrive(&shared().outliers_ready);
+    if (lane_ == 0) shared().outliers_ready.arrive();
     parity_ ^= 1;
     return !any_lane(watchdog_.gave_up());
   }
@@ -187,7 +187,7 @@ MK_INLINE bool multiply_pass(const Launch& launch, const Notice& pass, OutlierWa
     int segments = span.count > 0;
     if constexpr (kShape.experts > 0) {
       if (stage == kExpertGateUp && follows_routes(kRole)) {
-        if (any_lane(!await_consumers([&] { return barrier_passed(&shared().routed, route_parity); }))) return false;
+        if (any_lane(!await_consumers([&] { return shared().routed.passed(route_parity); }))) return false;
         route_parity ^= 1, experts = shuffle(u32((*shared().route).count), 0);
         if (segments) segments = gate_up_share(kRole, experts).segments();
       }

@@ -1,13 +1,21 @@
-// The threads of a prefill kernel. A gang is a warp.
+// The threads of a prefill kernel. A gang is a warp. The vendor's Unit must be declared first.
 #pragma once
 
 #include "kernel/chore.h"
-#include "platform/nvidia/unit.h"
+#include "platform/gpu/lanes.h"
 
 namespace mk {
 
 constexpr int kCrewThreads = 256;  // in a block
 constexpr int kCrewBlocks = 3;     // on a multiprocessor
+
+struct FromMemory {
+  template <int kCount>
+  MK_INLINE Words words(const u8* from) const {
+    if constexpr (kCount == 4) return load_constant4(from);
+    return {{load_constant(from), kCount == 2 ? load_constant(from + 4) : 0}};
+  }
+};
 
 template <Role kRole>
 class Crew {
@@ -50,25 +58,12 @@ class Crew {
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
     with_format<kRole>(format, [&]<Format kFormat>() {
       Unit<kFormat> mine;
-      mine.load(
-          unit, lane(), [](const Words* from) { return load_constant4(from); },
-          [](const u32* from) {
-            Words words{};
-            MK_UNROLL
-            for (int i = 0; i < Unit<kFormat>::kNoteWords; ++i) words[i] = load_constant(from + i);
-            return words;
-          });
-      MK_UNROLL
-      for (int part = 0; part < 4; ++part) {
-        const int half = part / 2, side = part % 2;
-        const Words a = mine.operand(2 * half), b = mine.operand(2 * half + 1);
-        const Words pairs = {{a[side], a[2 + side], b[side], b[2 + side]}};
+      mine.load(unit, lane(), FromMemory());
+      mine.decode(lane(), [&](int output, int column, Words pairs, float scale) {
         constexpr bool kHalves = kFormat == Format::kFloat16;
-        visit(lane() / 4 + 8 * side, 32 * half + lane() % 4 * 8,
-              kHalves ? quad_of([&](int i) { return low_float16(pairs[i]); }) : evens(pairs),
-              kHalves ? quad_of([&](int i) { return high_float16(pairs[i]); }) : odds(pairs),
-              mine.scale(2 * half, side));
-      }
+        visit(output, column, kHalves ? quad_of([&](int i) { return low_float16(pairs[i]); }) : evens(pairs),
+              kHalves ? quad_of([&](int i) { return high_float16(pairs[i]); }) : odds(pairs), scale);
+      });
     });
   }
 

@@ -1,22 +1,26 @@
 // A block's threads and shared memory. The generated source defines model_shape(role) and tuning() first.
 #pragma once
 
-#include "platform/nvidia/unit.h"
+#include "platform/gpu/lanes.h"
 
 #include "kernel/worker_base.h"
 
 namespace mk {
 
-// Eight consumer warps run the stages. The ninth warp fetches their weights, and the tenth multiplies the outliers.
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kLanes;
-constexpr int kBlockThreads = kThreads + 2 * kLanes;
+// The consumer warps run the stages. The producers after them fetch their weights, and the last warp multiplies the
+// outliers.
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kBlockThreads = kThreads + (kProducerWarps + 1) * kLanes;
+// In a matrix product, each 32 consumers are a slice, with units of its own. A warp has one slice on each of its sides.
+constexpr int kSlices = 8;
+constexpr int kSides = kSlices / kWarps;
 
 constexpr bool kMayHaveDraft = tuning().draft;
 constexpr int kModels = 1 + kMayHaveDraft;
 constexpr u32 kFormats = model_shape(kTarget).formats | model_shape(kDraft).formats;
-constexpr bool kHasExperts = model_shape(kTarget).experts || model_shape(kDraft).experts;
-constexpr bool kRecurs = model_shape(kTarget).recurrent_layers || model_shape(kDraft).recurrent_layers;
+constexpr bool kHasExperts = model_shape(kTarget).experts + model_shape(kDraft).experts > 0;
+constexpr bool kRecurs = model_shape(kTarget).recurrent_layers + model_shape(kDraft).recurrent_layers > 0;
 
 // Outputs, over all rows, that the warps sum between two barriers.
 constexpr int kBatchOutputs = 256;
@@ -34,14 +38,14 @@ MK_INLINE Span picked_tiles(Span span, int batch) {
 // The warps hand sums to each other through two of these in turn, so one barrier for each handover is enough.
 union Handover {
   struct {
-    Quad sums[kWarps][kBatchOutputs / 4];
-    float scalars[kWarps][8];
+    Quad sums[kSlices][kBatchOutputs / 4];
+    float scalars[kSlices][8];
   };
   Words staged[Staging::vectors() * greater(model_shape(kTarget).cache_width(), model_shape(kDraft).cache_width()) / 8];
 };
 
 // A card with few multiprocessors gives each too much of the residual stream to keep in shared memory.
-constexpr bool kResidualIsLocal = tuning().residual_tiles <= 4;
+constexpr bool kResidualIsLocal = tuning().residual_tiles <= kMostLocalResidualTiles;
 constexpr int kMaxSlots = 16;
 
 // Room for a T, if the models need one.
@@ -51,27 +55,35 @@ struct Optional {
   MK_INLINE T& operator*() { return *reinterpret_cast<T*>(words); }
 };
 
-struct Locals {
+struct Essentials {
   union {
     Handover handover[2];
     Optional<kRecurs, DeltaStaging> delta_staging;
   };
   Quad outlier_sums[2][kBatchOutputs / 4];
   Quad residual[kMaxRows][kResidualIsLocal ? tuning().residual_tiles * kTileOutputs / 4 : 1];
-  // Copies, since a miss in global memory would hold up the stream.
-  Matrix matrices[model_shape(kTarget).matrices() + kMayHaveDraft * model_shape(kDraft).matrices()];
   Span spans[kModels][kHead + 1];
   Schedule schedule;
   Optional<kHasExperts, Route> route;
   float row_scales[kMaxRows];
-  volatile u32 notices[2];
+  u32 notices[2];
   u32 announced;
-  u64 full[kMaxSlots];
-  u64 empty[kMaxSlots];
-  u64 outliers_wanted;
-  u64 outliers_ready;
-  u64 routed;
-  volatile u32 finished;
+  Barrier<kFullArrivals> full[kMaxSlots];
+  Barrier<kWarps> empty[kMaxSlots];
+  Barrier<1> outliers_wanted;
+  Barrier<1> outliers_ready;
+  Barrier<1> routed;
+  Meeting<kThreads> consumers;
+  u32 finished;
+};
+
+// A miss in global memory would hold up the stream, so the matrices' records are copied if that leaves room for a ring.
+constexpr int kMatrices = model_shape(kTarget).matrices() + kMayHaveDraft * model_shape(kDraft).matrices();
+constexpr bool kMatricesAreLocal = sizeof(Essentials) + kMatrices * sizeof(Matrix) + 256 + kLeastSlots * kSlices * unit_bytes(Format::kBf16) <= tuning().shared_bytes;
+
+struct Locals : Essentials {
+  Matrix matrices[kMatricesAreLocal ? kMatrices : 1];
+  const Matrix* tables[kModels];
 };
 
 // The least or the most of a property over the formats in use.
@@ -84,22 +96,22 @@ constexpr int over_formats(u32 formats, Property property) {
   return found;
 }
 
-// A ring slot holds a few units of one tile for each warp: more of small ones, since a slot's cost is mostly its
+// A ring slot holds a few units of one tile for each slice: more of small ones, since a slot's cost is mostly its
 // waits, and half as many where the ring would otherwise be too short.
 constexpr int kRingBytes = tuning().shared_bytes - round_up(sizeof(Locals), 128);
-MK_INLINE constexpr int most_warp_units(Format format) {
+MK_INLINE constexpr int most_slice_units(Format format) {
   // A 16-bit head must not set the size of the slots that quantised layers fill.
   return code_bits(format) == 4 ? 4 : is_plain(format) && kFormats >> int(Format::kFp8) ? 1 : 2;
 }
-MK_INLINE constexpr int warp_units(Format format) {
+MK_INLINE constexpr int slice_units(Format format) {
   return greater(1,
-                 most_warp_units(format) >> (kRingBytes < 3 * kWarps * most_warp_units(format) * unit_bytes(format)));
+                 most_slice_units(format) >> (kRingBytes < 3 * kSlices * most_slice_units(format) * unit_bytes(format)));
 }
-MK_INLINE constexpr int slot_units(Format format) { return kWarps * warp_units(format); }
+MK_INLINE constexpr int slot_units(Format format) { return kSlices * slice_units(format); }
 MK_INLINE constexpr int slot_bytes(Format format) { return slot_units(format) * unit_bytes(format); }
 constexpr int kSlotBytes = over_formats<true>(kFormats, slot_bytes);
 constexpr int kSlots = lesser(kMaxSlots, kRingBytes / kSlotBytes);
-static_assert(kSlots >= 3, "shared memory must hold a ring of three slots");
+static_assert(kSlots >= kLeastSlots, "shared memory must hold a ring");
 
 // Most tiles have the narrowest format and are as wide as the residual stream. A tile's last slot may be part empty.
 constexpr int kTypicalSlotBytes = over_formats<false>(model_shape(kTarget).formats, [](Format format) {
@@ -108,8 +120,6 @@ constexpr int kTypicalSlotBytes = over_formats<false>(model_shape(kTarget).forma
 });
 // Slots requested and not yet arrived. Under about 48 KB starves the memory bus, and polls queue behind more.
 constexpr int kInFlight = lesser(kSlots - 1, greater(2, (48 * 1024 + kTypicalSlotBytes / 2) / kTypicalSlotBytes));
-// Slots prefetched into L2 while the ring is full.
-constexpr int kPrefetched = tuning().bulk_copies ? 192 * 1024 / kSlotBytes : 0;
 
 struct Shared : Locals {
   alignas(128) Words ring[kSlots][kSlotBytes / sizeof(Words)];
@@ -131,7 +141,8 @@ MK_INLINE Stage stage_at(Role role, int place) {
   return of_model(role, [&](const Shape& shape) { return shape.stage_at(place); });
 }
 
-MK_INLINE Matrix& matrix_at(Role role, int place) {
+MK_INLINE const Matrix& matrix_at(Role role, int place) {
+  if constexpr (!kMatricesAreLocal) return shared().tables[role][place];
   return shared().matrices[role * model_shape(kTarget).matrices() + place];
 }
 
@@ -140,7 +151,7 @@ MK_INLINE Span span_at(Role role, int place, Stage stage) {
   return kRecurs && !matrix_at(role, place).tiles ? Span{} : shared().spans[role][stage];
 }
 
-// The other two warps hear of a route only if the block has tiles of experts. The consumers cannot then finish the
+// The other warps hear of a route only if the block has tiles of experts. The consumers cannot then finish the
 // layer alone, so the route stays as it is for as long as it is needed.
 MK_INLINE bool follows_routes(Role role) {
   return kHasExperts && shared().spans[role][kExpertGateUp].count + shared().spans[role][kExpertDown].count > 0;
@@ -155,13 +166,13 @@ MK_INLINE GateUpShare gate_up_share(Role role, int experts) {
                                          : GateUpShare(kOfTarget, planned, experts);
 }
 
-// How the consumers tell the other two warps of a pass, in one word.
+// How the consumers tell the other warps of a pass, in one word.
 //
 // They tell only of passes in which the block has tiles. They cannot finish such a pass alone, so they are never two
 // notices ahead.
 class Notice {
  public:
-  MK_INLINE explicit Notice(u32 number) : word_(shared().notices[number % 2]), number_(number) {}
+  MK_INLINE explicit Notice(u32 number) : word_(peek_shared(shared().notices + number % 2)), number_(number) {}
 
   static MK_INLINE void post(Role role, int set, int rows, bool with_head) {
     Shared& s = shared();
@@ -170,7 +181,7 @@ class Notice {
     for (int stage = 0; stage <= kHead; ++stage) tiles += stage < kHead || with_head ? s.spans[role][stage].count : 0;
     if (tiles == 0) return;
     const u32 number = s.announced++;
-    s.notices[number % 2] = number + 1 << 8 | rows << 4 | set << 2 | with_head << 1 | role;
+    post_shared(s.notices + number % 2, number + 1 << 8 | rows << 4 | set << 2 | with_head << 1 | role);
   }
 
   MK_INLINE bool posted() const { return (word_ ^ number_ + 1 << 8) < 256; }
@@ -188,7 +199,7 @@ class Notice {
 template <class Ready>
 MK_INLINE bool await_consumers(Ready ready) {
   for (u32 spins = 1; !ready(); ++spins) {
-    if (shared().finished) return false;
+    if (peek_shared(&shared().finished)) return false;
     relax(spins);
   }
   return true;

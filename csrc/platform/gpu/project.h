@@ -1,7 +1,7 @@
-// The matrix product on NVIDIA, the same for every projection. The eight warps' sums meet in shared memory.
+// The matrix product on a GPU, the same for every projection. The eight slices' sums meet in shared memory.
 #pragma once
 
-#include "platform/nvidia/operands.h"
+#include "platform/gpu/operands.h"
 
 namespace mk {
 
@@ -31,27 +31,27 @@ MK_INLINE void reorder_input(Worker& worker, const auto& pass, int layer, Stage 
   worker.synchronize();
 }
 
-// Leaves a warp's sums for one of a batch's tiles in its outbox.
+// Leaves a slice's sums for one of a batch's tiles in the outbox.
 MK_INLINE void hand_in(Worker& worker, const Batch& batch, int rows, int tile, Quad sum) {
-  const int first_row = worker.lane() % 4 * 2;
-  float* out = worker.outbox().sums[worker.warp()][0].at + first_row * batch.row_outputs + worker.lane() / 4 +
-               tile * kTileOutputs;
-  if (first_row < rows) out[0] = sum[0], out[8] = sum[2];
-  if (first_row + 1 < rows) out[batch.row_outputs] = sum[1], out[batch.row_outputs + 8] = sum[3];
+  const int lane = worker.lane();
+  float* out = reinterpret_cast<float*>(worker.outbox().sums[worker.slice()]) + sum_row(lane, 0) * batch.row_outputs + sum_output(lane, 0) + tile * kTileOutputs;
+  MK_UNROLL
+  for (int i = 0; i < 4; ++i)
+    if (sum_row(lane, i) < rows) out[sum_row(0, i) * batch.row_outputs + sum_output(0, i)] = sum[i];
 }
 
 template <Stage kStage>
 MK_INLINE void finish_batch(Worker& worker, const auto& pass, const Batch& batch, const Finish& finish,
                             const auto& sink, const auto& prepared) {
   const Quad* outliers = worker.outliers.await(worker.watchdog, worker.warp());
-  const Handover& warps = worker.hand_over();
+  const Handover& slices = worker.hand_over();
   batch.deliver(sink, prepared, [&] {
-    const auto over_warps = [](auto at) {
+    const auto over_slices = [](auto at) {
       return ((at(0) + at(1)) + (at(2) + at(3))) + ((at(4) + at(5)) + (at(6) + at(7)));
     };
-    static_assert(kWarps == 8, "over_warps() names each warp");
-    const Quad sum = over_warps([&](int w) { return warps.sums[w][worker.thread()]; });
-    const float squares = over_warps([&](int w) { return warps.scalars[w][batch.row]; });
+    static_assert(kSlices == 8, "over_slices() names each slice");
+    const Quad sum = over_slices([&](int w) { return slices.sums[w][worker.thread()]; });
+    const float squares = over_slices([&](int w) { return slices.scalars[w][batch.row]; });
     return finish.apply(pass.shape(), kStage, sum, kHasOutliers ? outliers[worker.thread()] : Quad{}, squares);
   });
 }
@@ -62,7 +62,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
   if (span.count == 0) return;
   worker.enter(pass.place(layer, kStage));
   const Matrix& matrix = matrix_at(kRole, pass.shape().place(layer, kStage));
-  const int lane_row = worker.lane() / 4;
+  const int lane_row = row_of(worker.lane());
   // The packer puts the down projection's inputs in its order instead.
   const bool shuffled = pass.shape().shuffled && kStage != kDown && !is_stacked(kStage) && matrix.shuffled;
   constexpr int kRowWords = Mailboxes::widest_input(model_shape(kRole));
@@ -103,7 +103,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
 
   MK_KEEP_LOOP
   for (int done = 0;;) {
-    if (reads_stream(kStage) && worker.lane() % 4 == 0) worker.outbox().scalars[worker.warp()][lane_row] = squares;
+    if (reads_stream(kStage) && quarter_of(worker.lane()) == 0) worker.outbox().scalars[worker.slice()][lane_row] = squares;
     MK_KEEP_LOOP
     for (int tile = 0; tile < batch.tiles; ++tile)
       hand_in(worker, batch, pass.rows, tile, x.product(matrix.format, done + tile > 0 || segment > 1));

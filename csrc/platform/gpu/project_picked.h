@@ -1,10 +1,10 @@
-// The experts' down projections on NVIDIA, as one long product.
+// The experts' down projections on a GPU, as one long product.
 //
 // Each expert is too narrow to pay for a wait or a barrier of its own. So several experts' inputs are polled at once,
-// each warp keeps a scaled sum over all the experts, and the warps meet once.
+// each slice keeps a scaled sum over all the experts, and the slices meet once.
 #pragma once
 
-#include "platform/nvidia/project.h"
+#include "platform/gpu/project.h"
 
 namespace mk {
 
@@ -13,7 +13,7 @@ MK_INLINE void project_picked(Worker& worker, const Pass<Model<kRole>>& pass, in
   constexpr Shape kShape = model_shape(kRole);
   constexpr int kSets = greater(1, lesser(kShape.picks, 16 / Operands<kRole, kExpertDown>::kOperandVectors));
   using Inputs = Operands<kRole, kExpertDown, kSets>;
-  static_assert(kPickedTiles * kTileOutputs == kLanes, "a lane holds one output's scale");
+  static_assert(kPickedTiles * kTileOutputs <= kLanes, "a lane holds one output's scale");
   const Span span = pass.span(kExpertDown);
   const Matrix& matrix = matrix_at(kRole, kShape.place(layer, kExpertDown));
   const Route& route = worker.route();
@@ -23,7 +23,7 @@ MK_INLINE void project_picked(Worker& worker, const Pass<Model<kRole>>& pass, in
     worker.enter(pass.place(layer, kExpertDown));
     worker.outliers.request(worker.thread());
     const Span tiles = picked_tiles(span, done / kPickedTiles);
-    const int lane_row = worker.lane() / 4, experts = route.count;
+    const int lane_row = row_of(worker.lane()), experts = route.count;
     Quad totals[kPickedTiles] = {};
     MK_KEEP_LOOP
     for (int first = 0; first < experts; first += kSets) {
@@ -42,13 +42,12 @@ MK_INLINE void project_picked(Worker& worker, const Pass<Model<kRole>>& pass, in
         MK_KEEP_LOOP
         for (int tile = 0; tile < tiles.count && first + set < experts; ++tile) {
           const Quad sum = x.product(matrix.format, tile > 0, set);
-          const float low = shuffle(scales[set], tile * kTileOutputs + lane_row);
-          const float high = shuffle(scales[set], tile * kTileOutputs + lane_row + 8);
-          const Quad total = madd(sum, Quad{{low, low, high, high}}, tile ? totals[1] : totals[0]);
-          if (tile)
-            totals[1] = total;
-          else
-            totals[0] = total;
+          const Quad scale = quad_of([&](int i) { return shuffle(scales[set], tile * kTileOutputs + sum_output(worker.lane(), i)); });
+          MK_UNROLL
+          for (int i = 0; i < 4 * kPickedTiles; ++i) {
+            float& total = totals[i / 4][i % 4];
+            total = choose(tile == i / 4, madd(sum[i % 4], scale[i % 4], total), total);
+          }
         }
       }
     }

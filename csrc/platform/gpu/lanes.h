@@ -1,14 +1,10 @@
-// Groups of lanes, and how they lie over KV blocks. The generated source defines model_shape(role) first.
+// Groups of lanes, and how they lie over KV blocks. The generated source defines model_shape(role) first, and then
+// the vendor describes its warps.
 #pragma once
 
-#include "platform/nvidia/bf16.h"
-
 #include "kernel/kv_cache.h"
-#include "platform/nvidia/layout.h"
 
 namespace mk {
-
-constexpr int kLanes = 32;
 
 MK_INLINE float shuffle_xor(float value, int distance) {
   return bit_cast<float>(shuffle_xor(bit_cast<u32>(value), distance));
@@ -22,6 +18,16 @@ MK_INLINE float lane_sum(float value) {
   MK_UNROLL
   for (int distance = 1; distance < kSize; distance *= 2) value += shuffle_xor(value, distance);
   return value;
+}
+
+// Combines the four lanes that share a row.
+template <class Combine>
+MK_INLINE float over_quarters(float own, Combine combine) {
+  own = combine(own, shuffle_xor(own, kQuarterDistance));
+  return combine(own, shuffle_xor(own, 2 * kQuarterDistance));
+}
+MK_INLINE float quarters_sum(float own) {
+  return over_quarters(own, [](float a, float b) { return a + b; });
 }
 
 // Adjacent lanes that share one item.
@@ -63,9 +69,18 @@ struct Team : Squad<model_shape(kRole).cache_width() / 8> {
   }
 };
 
+// Calls body.template operator()<format>(). Only the formats that the model has are compiled.
+template <Role kRole, int kFirst = 0, class Body>
+MK_INLINE void with_format(Format format, const Body& body) {
+  constexpr u32 kLeft = model_shape(kRole).formats >> kFirst;
+  if constexpr (kLeft & 1)
+    if (kLeft == 1 || format == Format(kFirst)) return body.template operator()<Format(kFirst)>();
+  if constexpr (kLeft > 1) with_format<kRole, kFirst + 1>(format, body);
+}
+
 MK_INLINE int piece_offset(const Shape& shape, bool value, int position, int piece) {
   return value * shape.block_bytes() / 2 +
-         nvidia::piece_position(value, position, piece) * 8 * shape.cache_element_bytes();
+         piece_position(shape.cache_width(), value, position, piece) * 8 * shape.cache_element_bytes();
 }
 
 MK_INLINE void store_piece(const Shape& shape, u8* block, bool value, int position, int piece, Words words) {

@@ -1,15 +1,17 @@
-"""Writes the few lines that specialise the NVIDIA kernel for a model and a card."""
+"""Writes the few lines that specialise the GPU kernel for a model and a card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from monokernel._core import Shape, Stage
 
 # The generated source checks these against the headers.
-BLOCK_THREADS, CREW_THREADS, CREW_BLOCKS = 320, 256, 3
+BLOCK_THREADS = {"nvidia": 320, "amd": 512}
+CREW_THREADS, CREW_BLOCKS = 256, 3
 MOST_SPLITS = 64
-# Fields of a Card that make any GPU run as a consumer Ampere card does.
+# Limits on a Card that make an NVIDIA GPU run as a consumer Ampere card does.
 AMPERE = {"bulk_copies": False, "shared_bytes": 99 * 1024}
 SHAPE_FIELDS = [name for name, member in vars(Shape).items() if isinstance(member, property) and member.fset]
 
@@ -20,9 +22,18 @@ class Card:
     architecture: str
     multiprocessors: int
     shared_bytes: int
-    l2_bytes: int
-    bulk_copies: bool
-    bytes_per_cycle: int  # of memory bandwidth, for one multiprocessor
+    chiplets: int = 1
+    # Only NVIDIA's kernel uses these.
+    l2_bytes: int = 0
+    bulk_copies: bool = False
+    bytes_per_cycle: int = 1  # of memory bandwidth, for one multiprocessor
+
+    @property
+    def vendor(self) -> str:
+        return "amd" if self.architecture.startswith("gfx") else "nvidia"
+
+    def limited(self, **limits: Any) -> "Card":
+        return replace(self, **{name: min(limit, getattr(self, name)) for name, limit in limits.items()})
 
     def attention_splits(self, kv_heads: int) -> int:
         """Enough that every multiprocessor reads a long history."""
@@ -31,19 +42,26 @@ class Card:
 
 def kernel_source(shapes: list[Shape], plans: list[torch.Tensor], card: Card) -> str:
     tuning = {name: getattr(card, name) for name in ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle")}
+    tuning["chiplets"] = 1 if card.multiprocessors % card.chiplets else card.chiplets
     tuning["residual_tiles"] = max(int(plan[:, Stage.OUTPUT.value, 1].max()) for plan in plans)
     tuning["draft"] = len(shapes) > 1
     target, draft = (_initialiser({name: getattr(shapes[at], name) for name in SHAPE_FIELDS}) for at in (0, -1))
     return f"""\
+#ifdef __HIP__
+#pragma clang force_cuda_host_device begin
+#endif
 #include "kernel/shape.h"
-#include "platform/nvidia/tuning.h"
+#include "platform/gpu/tuning.h"
 namespace mk {{
 constexpr Shape model_shape(Role role) {{ return role == kTarget ? Shape{target} : Shape{draft}; }}
 constexpr Tuning tuning() {{ return {_initialiser(tuning)}; }}
 }}
-#include "platform/nvidia/entry.h"
-static_assert(mk::kBlockThreads == {BLOCK_THREADS} && mk::kCrewThreads == {CREW_THREADS} &&
+#include "platform/{card.vendor}/entry.h"
+static_assert(mk::kBlockThreads == {BLOCK_THREADS[card.vendor]} && mk::kCrewThreads == {CREW_THREADS} &&
               mk::kCrewBlocks == {CREW_BLOCKS}, "the launcher starts this many threads");
+#ifdef __HIP__
+#pragma clang force_cuda_host_device end
+#endif
 """
 
 
