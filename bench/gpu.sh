@@ -12,6 +12,6 @@ python -m pip install -q --no-build-isolation --no-deps -e .
 python -m monokernel info
 status=0
 python -m pytest -q -m gpu -n 4 || status=$?
-[ $# -gt 0 ] || set -- qwen3-0.6b llama-1b qwen3-1.7b dense-2b llama-8b
+[ $# -gt 0 ] || set -- qwen3-0.6b llama-1b qwen3-1.7b dense-2b llama-8b gpt-oss-20b qwen3-30b-a3b qwen3.5-27b
 python -m monokernel bench --device cuda "$@"
 exit $status

@@ -107,7 +107,10 @@ void bind_weights(py::module_& module) {
       .value("INT4", Format::kInt4)
       .value("INT4_FINE", Format::kInt4Fine)
       .value("FP4", Format::kFp4);
-  py::enum_<Platform>(module, "Layout").value("CPU", Platform::kCpu).value("NVIDIA", Platform::kNvidia).value("AMD", Platform::kAmd);
+  py::enum_<Platform>(module, "Layout")
+      .value("CPU", Platform::kCpu)
+      .value("NVIDIA", Platform::kNvidia)
+      .value("AMD", Platform::kAmd);
   module.attr("UNIT_COLUMNS") = kUnitColumns;
   module.def("code_bits", code_bits);
   module.def("unit_groups", unit_groups);

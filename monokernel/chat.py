@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from monokernel.errors import PromptError, one_line
-from monokernel.harmony import CHANNEL, MESSAGE, harmony_arguments, harmony_messages
+from monokernel.harmony import CHANNEL, MESSAGE, harmony_arguments, harmony_messages, harmony_tool
 from monokernel.options import Settings
 from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm
 
@@ -40,20 +40,17 @@ def render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, settings: Set
     native = harmony or CALL in template
     if harmony:
         messages, arguments = harmony_messages(messages), harmony_arguments(arguments)
-        tools = tools and [
-            tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
-            for tool in tools
-        ]
+        tools = tools and list(map(harmony_tool, tools))
     if tools and native:
         arguments["tools"] = tools
     try:
         if not native and "tools" not in arguments and (tools or "tool" not in template):
             messages = _with_tools_as_text(messages, functions)
         try:
-            text = str(tokenizer.apply_chat_template(messages, **arguments))
+            text = _apply(tokenizer, messages, arguments)
         except TemplateError:
             simpler = _alternating(messages if native else _with_tools_as_text(messages, []))
-            text = str(tokenizer.apply_chat_template(simpler, **arguments))
+            text = _apply(tokenizer, simpler, arguments)
     except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise PromptError(f"the chat template refused these messages: {one_line(error)}") from error
 
@@ -74,6 +71,15 @@ def render_chat(messages: Any, tokenizer: PreTrainedTokenizerBase, settings: Set
         must_call=choice not in ("auto", "none"),
         one_call=isinstance(choice, Mapping),
     )
+
+
+def _apply(tokenizer: PreTrainedTokenizerBase, messages: list[Message], arguments: dict[str, Any]) -> str:
+    """Clients name efforts that some templates refuse. Such a template is left to its default."""
+    if "reasoning_effort" in arguments:
+        with suppress(TemplateError):
+            return str(tokenizer.apply_chat_template(messages, **arguments))
+    others = {name: value for name, value in arguments.items() if name != "reasoning_effort"}
+    return str(tokenizer.apply_chat_template(messages, **others))
 
 
 def _function(label: object, tool: Mapping[str, Any]) -> Message:

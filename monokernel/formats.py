@@ -28,6 +28,7 @@ class Stored:
     group: int
     read: Callable[[], Quantised]
     tensors: set[str]
+    sources: Callable[[], torch.Tensor | None]
 
 
 def read_config(files: Files, model_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,6 +115,7 @@ class _Module:
     def __init__(self, tensors: Tensors, name: str, outputs: int, columns: int) -> None:
         self._tensors, self.name, self.outputs, self.columns = tensors, name, outputs, columns
         self._used: set[str] = set()
+        self._sources: Callable[[], torch.Tensor | None] = lambda: None
 
     def has(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._tensors
@@ -147,7 +149,7 @@ class _Module:
     def sources(self, part: str, group: int) -> Callable[[], torch.Tensor | None]:
         """Sorts the columns so that each group's are side by side."""
         if not self.has(part):
-            return lambda: None
+            return self._sources
         stored = self.take(part, ("I32", "I64"), self.columns)
 
         def read() -> torch.Tensor | None:
@@ -161,10 +163,11 @@ class _Module:
                 )
             return sources
 
+        self._sources = read
         return read
 
     def stored(self, code: Code, group: int, read: Callable[[], Quantised]) -> Stored:
-        return Stored(code, group, read, self._used)
+        return Stored(code, group, read, self._used, self._sources)
 
 
 def _nibbles(words: torch.Tensor, count: int) -> torch.Tensor:

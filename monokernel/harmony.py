@@ -1,6 +1,8 @@
 """Harmony, the chat format of gpt-oss. A reply is a few messages, each with a header that names a channel or a tool."""
 
+import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from monokernel.outputs import FinishReason, ToolCall
@@ -12,6 +14,10 @@ HARMONY_TAGS = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL = (
 )  # fmt: skip
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s" + TOKEN_MARK + "]+)")
 CHANNEL_NAME = re.compile(re.escape(TOKEN_MARK + CHANNEL) + r"\s*([a-z]+)")
+HEADER_PARTS = re.compile(
+    rf"{TOKEN_MARK}<\|(?:(?:start|channel|constrain)\|>\s*(?:assistant|analysis|commentary|final|json|\w*)|\w+\|>)"
+    rf"|{TOKEN_MARK}|{RECIPIENT.pattern}"
+)
 EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}
 
 
@@ -54,6 +60,25 @@ def harmony_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"reasoning_effort": EFFORTS.get(effort, effort)}
 
 
+def harmony_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    fields = {"description": function.get("description") or "", "parameters": _text_defaults(function["parameters"])}
+    return tool | {"function": function | fields}
+
+
+def _text_defaults(schema: Any) -> Any:
+    """The template joins the default of an enum or a oneOf to a string."""
+    if isinstance(schema, list):
+        return list(map(_text_defaults, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {name: _text_defaults(value) for name, value in schema.items()}
+    is_choice = any(isinstance(schema.get(name), list) for name in ("enum", "oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        result["default"] = json.dumps(schema["default"])
+    return result
+
+
 def _add_call(messages: list[dict[str, Any]], call: dict[str, Any]) -> None:
     if messages[-1].get("tool_calls") != []:
         messages.append({"role": "assistant", "content": "", "tool_calls": []})
@@ -83,14 +108,16 @@ class HarmonyParser:
             header, found, body = self._held.partition(TOKEN_MARK + MESSAGE)
             if found:
                 self._header, self._held = header, body
-            elif finish_reason == "stop" and self._held and TOKEN_MARK not in self._held:
-                self._header = ""  # the model left the header out
+            elif finish_reason and (rest := HEADER_PARTS.sub("", header).strip()):
+                if finish_reason == "stop" or "commentary" not in header:  # else it is the start of a call's header
+                    self._header, self._held = header, rest  # the model did not end its header, or left it out
             self._separator = "\n\n" * (self._header is not None and self._part() in self._written)
         return self._header is not None
 
     def _part(self) -> str:
         channel = CHANNEL_NAME.search(self._header or "")
-        return "reasoning" if channel and channel[1] == "analysis" else "text"
+        thinks = channel and channel[1] == "analysis" and not RECIPIENT.search(self._header or "")
+        return "reasoning" if thinks else "text"
 
     def _read_body(self, parts: Parts, finish_reason: FinishReason | None) -> bool:
         """Returns whether the message has ended. Any tag ends it."""

@@ -21,7 +21,7 @@ from monokernel.engine import Engine
 from monokernel.errors import ContextError, PromptError
 from monokernel.grammar import make_grammar
 from monokernel.guide import Guide, guide_tokens
-from monokernel.harmony import CALL, CHANNEL, HARMONY_TAGS, HarmonyParser
+from monokernel.harmony import CALL, CHANNEL, HARMONY_TAGS, MESSAGE, HarmonyParser
 from monokernel.job import Job
 from monokernel.kv_cache import Mark, shared_length
 from monokernel.memory import Storage
@@ -127,7 +127,8 @@ class Model:
         if self.tokenizer is not None:
             marked = self._harmony_tags if form.harmony else set()
             hidden = self._special - marked - (self._tags if form.is_parsed else set())
-            text = ReplyText(Detokenizer(self.tokenizer, hidden, ids, isinstance(prompt, str), marked), settings.stop)
+            detokenizer = Detokenizer(self.tokenizer, hidden, ids, isinstance(prompt, str), marked)
+            text = ReplyText(detokenizer, settings.stop, MESSAGE)
         parser = HarmonyParser(form) if form.harmony else ReplyParser(form) if form.is_parsed else None
         return job, chunks(job, engine.generate(job), text, started, parser)
 

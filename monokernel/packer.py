@@ -81,6 +81,8 @@ def _kept_format(checkpoint: Checkpoint, projection: Projection, storage: Storag
         return None
     if projection.input_padding:
         return None  # padding the heads would move columns out of their groups
+    if projection.stage in STACKED and stored[0].sources() is not None:
+        return None  # experts share their input, so they cannot each reorder it
     format = kernel_format(stored[0].code, min(one.group for one in stored))
     return format if _core.code_bits(format) <= _core.code_bits(_wanted_format(projection, storage)) else None
 
@@ -107,11 +109,7 @@ class Packer:
             parts = [self._checkpoint.quantised[linear].read() for linear in projection.parts]
             for linear, part in zip(projection.parts, parts, strict=True):
                 _check_finite(part, linear)
-        if (
-            not parts
-            or not all(map(parts[0].stacks_with, parts))
-            or (stage in STACKED and parts[0].sources is not None)
-        ):
+        if not parts or not all(map(parts[0].stacks_with, parts)):
             plain, wanted = self._plain(projection), _wanted_format(projection, self._storage)
             if _core.code_bits(wanted) > 8:
                 return self._pack_plain(plain, projection, biases), intake
@@ -131,8 +129,8 @@ class Packer:
         model = self._checkpoint.description
         if stage == Stage.HEAD:
             return head_factors(self._checkpoint.tensors[model.final_norm.name].float() + model.gain_offset)
-        if stage in DOWN:
-            return torch.stack([balancing_factors([part]) for part in parts])
+        if stage in DOWN:  # a clamped activation is not linear in the up projection, which would take them
+            return None if model.gate_limit else torch.stack([balancing_factors([part]) for part in parts])
         if stage == Stage.QKV:  # errors in the values cost more than those in the queries and the keys
             return balancing_factors(parts[-1:])
         return balancing_factors(parts) if stage == Stage.GATE_UP and not model.experts else None

@@ -63,8 +63,10 @@ class Detokenizer:
 class ReplyText:
     """Holds back whatever could be the start of a stop string. Special tokens have no text, but a stop can name one."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], body_tag: str = "") -> None:
+        """Any marked token but `body_tag` starts a header, in which a stop can only be a whole tag."""
         self._detokenizer, self._stops = detokenizer, tuple(stops)
+        self._body_tag, self._in_header = body_tag, False
         self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
         self.stopped = False
         self.stop_string: str | None = None
@@ -82,7 +84,14 @@ class ReplyText:
         if not self._stops:
             return self._detokenizer.add(token)
         special = self._detokenizer.special_text(token)
-        return self._scan(special or self._detokenizer.add(token), shown=not special)
+        new, mark, tag = (special or self._detokenizer.add(token)).partition(TOKEN_MARK)
+        text = new if self._in_header and not special else self._scan(new, shown=not special)
+        if not mark or self.stopped:
+            return text
+        text, self._in_header = text + self._release(len(self._held)), tag != self._body_tag
+        if tag in self._stops:
+            self.stopped, self.stop_string = True, tag
+        return text if self.stopped else text + mark + tag
 
     def flush(self) -> str:
         if self.stopped:

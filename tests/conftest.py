@@ -37,8 +37,9 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
-@pytest.fixture(params=["cpu", "emulator", GPU])
+@pytest.fixture(params=["cpu", "emulator", pytest.param("amd-emulator", marks=pytest.mark.slow), GPU])
 def backend(request):
+    """test_amd_emulator.py has the AMD cases that run by default."""
     return BACKENDS[request.param]()
 
 
@@ -50,7 +51,7 @@ def fast_backend(request):
 
 @pytest.fixture(params=["ampere-emulator", pytest.param("ampere-gpu", marks=pytest.mark.gpu)])
 def small_card(request):
-    """No bulk copies, 99 KB of shared memory, and few multiprocessors."""
+    """No bulk copies, at most 99 KB of shared memory, and few multiprocessors."""
     return BACKENDS[request.param]()
 
 

@@ -1,7 +1,10 @@
 """The source that the product would compile for a real model on a real card."""
 
+import os
+from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from monokernel._core import Format
@@ -25,6 +28,19 @@ REAL_MODELS = {
 }
 
 
+def need(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {what}")
+
+
+def need_rocm():
+    need(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib/libhiprtc.so").exists(), "ROCm at ROCM_PATH")
+
+
+def with_sweep(builds, sweep):
+    return [*builds, *(pytest.param(*build, marks=pytest.mark.slow) for build in sweep if build not in builds)]
+
+
 def source_of(names, card, **fields):
     """A second name is that of a draft model, or `head` for the model's own multi-token head."""
     with patch.dict(SHAPES, REAL_MODELS):
@@ -40,5 +56,3 @@ def source_of(names, card, **fields):
         draft.formats, shapes[0].keeps_hidden = FP8 | PACKED * draft.fuses, draft.fuses
     plans = [torch.from_numpy(make_plan(shape, card.multiprocessors, True)) for shape in shapes]
     return kernel_source(shapes, plans, card)
-
-

@@ -9,6 +9,7 @@ import pytest
 
 from monokernel.bench import shapes
 from monokernel.cli import main
+from monokernel.engine import Engine
 
 CHAT = [{"role": "user", "content": "hello"}]
 
@@ -76,7 +77,7 @@ def test_ctrl_c(chat_folder):
 def test_info(run):
     status, out, _ = run("info")
     assert status == 0
-    assert "llama, mistral, qwen2, qwen3" in out
+    assert "llama, mistral, mixtral, qwen2, qwen3" in out
     assert re.search(r"^auto +(cpu|cuda:\d+), because", out, re.MULTILINE)
 
 
@@ -132,7 +133,8 @@ def test_bench_of_a_checkpoint(run, chat_folder, device):
 
 
 def test_bench_times_nothing_when_the_logits_are_wrong(run, folder, monkeypatch):
-    monkeypatch.setattr("monokernel.Model.logits", lambda self, ids: 1.1 * self.engine.logits(ids))
+    right = Engine.routed_logits
+    monkeypatch.setattr(Engine, "routed_logits", lambda self, ids: (1.1 * right(self, ids)[0], None))
     status, out, err = run("bench", folder, "--peers")
     assert status == 1
     assert "times the error of transformers" in err

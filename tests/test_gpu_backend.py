@@ -1,15 +1,20 @@
-"""The CUDA back end's own calls, with the driver replaced. The bindings' types and constants are the real ones."""
+"""The GPU back end's own calls, with the drivers replaced. The bindings' types and constants are the real ones."""
 
 import ctypes
 import inspect
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-from cuda.bindings import driver
+import torch
 from emulator import CARDS
+from gpu_sources import need_rocm
 
 from monokernel import DeviceError, _core
-from monokernel.backends import choose_backend, cuda
+from monokernel.backends import choose_backend
+from monokernel.backends.gpu import GpuKernel
+
+driver, hip = pytest.importorskip("cuda.bindings.driver"), pytest.importorskip("hip.hip")
 
 H100 = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
@@ -49,11 +54,50 @@ def card(monkeypatch):
         replace(name)
     for name in ("cuModuleLoadData", "cuModuleUnload", "cuModuleGetFunction", "cuFuncSetAttribute"):
         replace(name)
-    stream = SimpleNamespace(cuda_stream=77, record_event=lambda: None)
-    answers = {"is_available": True, "current_device": 0, "device_count": 1, "get_device_name": "H100"}
-    for name, answer in (answers | {"current_stream": stream}).items():
-        monkeypatch.setattr(f"torch.cuda.{name}", lambda *_, answer=answer: answer)
+    pretend(monkeypatch, None, get_device_name="H100")
     return state
+
+
+@pytest.fixture
+def radeon(monkeypatch):
+    """As `card`. The real function converts the arguments first, and is stopped by the lack of a GPU."""
+    properties = SimpleNamespace(name="MI300X", gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
+    state = SimpleNamespace(properties=properties, calls={}, argument_bytes=0)
+
+    def replace(name, result=None):
+        real = getattr(hip, name)
+
+        def call(*arguments):
+            given = state.calls[name] = inspect.signature(real).bind(*arguments).arguments
+            assert real(*arguments)[0] != hip.hipError_t.hipSuccess
+            if pointers := given.get("kernelParams"):
+                state.argument = ctypes.string_at(ctypes.c_void_p.from_address(pointers).value, state.argument_bytes)
+            return hip.hipError_t.hipSuccess, result
+
+        monkeypatch.setattr(hip, name, call)
+
+    if torch.cuda.is_available():
+        pytest.skip("the calls would reach a GPU")
+    need_rocm()
+    replace("hipModuleLoadData", hip.ihipModule_t.fromObj(8))
+    replace("hipModuleGetFunction", hip.ihipModuleSymbol_t.fromObj(16))
+    for name in ("hipModuleUnload", "hipModuleLaunchCooperativeKernel", "hipModuleLaunchKernel"):
+        replace(name)
+    pretend(monkeypatch, "6.3", get_device_properties=properties, device=nullcontext())
+    return state
+
+
+def pretend(monkeypatch, hip_version, **answers):
+    stream = SimpleNamespace(cuda_stream=77, record_event=lambda: None)
+    answers |= {"is_available": True, "current_device": 0, "device_count": 1, "current_stream": stream}
+    for name, answer in answers.items():
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr("torch.version.hip", hip_version)
+
+
+def stand_in_kernel():
+    backend = choose_backend("auto")
+    return GpuKernel(backend._vendor, SimpleNamespace(cached=True, code=b"code"), backend.card, 0)
 
 
 def test_a_card_is_read_from_the_driver(card):
@@ -67,7 +111,7 @@ def test_an_unsupported_gpu_is_not_passed_over(card):
 
 
 def test_launches(card):
-    kernel = cuda.CudaKernel(SimpleNamespace(cached=True, code=b"cubin"), CARDS["sm_90"], 0)
+    kernel = stand_in_kernel()
     for start, record, function, geometry in [
         (kernel.launch, _core.Launch(workers=132), "cuLaunchCooperativeKernel", (132, 320, 227 * 1024)),
         (kernel.chore, _core.Chore(count=9), "cuLaunchKernel", (396, 256, 0)),
@@ -79,3 +123,32 @@ def test_launches(card):
         assert (int(call["hStream"]), card.argument) == (77, bytes(record))
     del kernel, start
     assert "cuModuleUnload" in card.calls
+
+
+def test_a_rocm_build_of_pytorch_gets_amd(radeon):
+    backend = choose_backend("auto")
+    assert (backend.card, backend.layout) == (CARDS["gfx942"], _core.Layout.AMD)
+    radeon.properties.__init__(name="MI355X", gcnArchName="gfx950:sramecc+", multi_processor_count=256)
+    assert choose_backend("auto").card == CARDS["gfx950"]
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx1100"])
+def test_other_amd_targets_are_refused(radeon, target):
+    radeon.properties.gcnArchName = target
+    with pytest.raises(DeviceError, match=rf'{target}.*gfx942 or gfx950.*device="cpu"'):
+        choose_backend("auto")
+
+
+def test_launches_through_hip(radeon):
+    kernel = stand_in_kernel()
+    for start, record, function, geometry in [
+        (kernel.launch, _core.Launch(workers=304), "hipModuleLaunchCooperativeKernel", (304, 512, 0)),
+        (kernel.chore, _core.Chore(count=9), "hipModuleLaunchKernel", (912, 256, 0)),
+    ]:
+        radeon.argument_bytes = len(bytes(record))
+        start(record)
+        call = radeon.calls[function]
+        assert (call["gridDimX"], call["blockDimX"], call["sharedMemBytes"]) == geometry
+        assert (call["stream"], radeon.argument) == (77, bytes(record))
+    del kernel, start
+    assert "hipModuleUnload" in radeon.calls

@@ -58,6 +58,8 @@ def parse(pieces, finish_reason):
         (f"<|channel|>commentary<|message|>On it.<|end|><|start|>assistant{CALL}", "On it.", 1),
         ("<|channel|>commentary<|message|>One<|end|><|start|>assistant<|channel|>final<|message|>Two", "One\n\nTwo", 0),
         ("<|channel|>commentary to=functions.edit<|message|>{oops", "{oops", 0),
+        ("<|channel|>analysis to=functions.edit<|message|>{oops", "{oops", 0),
+        ("<|channel|>final No tag came.", "No tag came.", 0),
     ],
 )
 def test_replies(model, monkeypatch, said, text, calls):
@@ -82,6 +84,32 @@ def test_a_stop_string_may_name_a_tag(model, monkeypatch):
     script(monkeypatch, model, THOUGHT + CALL)
     reply = model.generate(CHAT, tools=[EDIT], stop="<|end|>")
     assert (reply.reasoning, reply.text, reply.tool_calls) == (" An edit. ", "", [])
+
+
+@pytest.mark.parametrize("stop", ["assistant", "|", "final"])
+def test_a_stop_string_is_not_sought_in_headers(model, monkeypatch, stop):
+    script(monkeypatch, model, f"{THOUGHT}<|channel|>final<|message|>So {stop} more")
+    reply = model.generate(CHAT, stop=stop)
+    assert (reply.reasoning, reply.text, reply.stop_string) == (" An edit. ", "So ", stop)
+
+
+@pytest.mark.parametrize(
+    ("said", "text"), [("No header", "No header"), ("<|channel|>fin", ""), ("<|channel|>commentary to", "")]
+)
+def test_a_header_that_the_limit_cuts_off(said, text):
+    assert parse([said.replace("<|", TOKEN_MARK + "<|")], "length") == ("", text, [])
+
+
+def test_a_default_that_is_not_text(model):
+    model.tokenizer.chat_template = "<|channel|>{{ 'is ' + tools[0].function.parameters.properties.n.default }}"
+    tool = {"name": "f", "parameters": {"properties": {"n": {"enum": [1, 2], "default": 2}}}}
+    assert model.tokenizer.decode(model.encode(CHAT, Settings(tools=[tool]))[0]).endswith("is 2")
+
+
+def test_an_effort_that_the_template_refuses(model):
+    model.tokenizer.chat_template = "{% if reasoning_effort == 'high' %}{{ raise_exception('no') }}{% endif %}fine"
+    settings = Settings(chat_template_kwargs={"reasoning_effort": "high"})
+    assert model.tokenizer.decode(model.encode(CHAT, settings)[0]).endswith("fine")
 
 
 def test_a_tag_that_is_spelt_out_is_text():

@@ -92,7 +92,7 @@ def test_both_spellings_of_rope(folder):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not implemented; supported: llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not implemented; supported: .*llama, mistral"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "auto_map"),
         ({"model_type": ...}, "model_type None"),
         ({"hidden_act": "gelu"}, "hidden_act"),

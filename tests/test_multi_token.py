@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from test_concurrency import all_at_once, mixed_requests
 from test_speculation import SAMPLERS, outcome, with_free_rows
 
-from monokernel._core import Role
+from monokernel._core import Format, Role
 from monokernel.backends.cpu import CpuBackend
 from monokernel.bench.accuracy import load_reference
+from monokernel.packer import WANTED_FORMATS
 
 OPTIONS = {"max_tokens": 40, "logprobs": 0, **SAMPLERS["sampled"]}
 
@@ -67,8 +68,9 @@ def reference_guesses(folder, tensors, ids, depth):
 
 
 @pytest.mark.parametrize("length", [4, 300])
-def test_the_guesses_are_those_of_the_reference(backend, load_on, with_head, length):
+def test_the_guesses_are_those_of_the_reference(backend, load_on, with_head, length, monkeypatch):
     """The request stops in its first step with guesses. The logits of their rows then show which they were."""
+    monkeypatch.setitem(WANTED_FORMATS, "fp8", Format.PACKED)  # the reference's weights are not rounded either
     model, tensors = with_free_rows(load_on(backend, with_head)), load_file(with_head / "model.safetensors")
     checked, fast = 0, load_on(CpuBackend(), with_head)
     for seed in range(40):
@@ -77,8 +79,8 @@ def test_the_guesses_are_those_of_the_reference(backend, load_on, with_head, len
         ids = random_ids(length, seed=seed)
         first, second = fast.generate(ids, max_tokens=2, speculate=False).token_ids
         guesses = reference_guesses(with_head, tensors, [*ids, first], 2)
-        # The head is held in FP8, so it may differ where two tokens are close. Lookup guesses after a known token.
-        if min(lead for _, lead in guesses) < 0.2 or len({first, second, guesses[0][0]} - set(ids)) < 3:
+        # Rounding decides between two tokens that are close. Lookup guesses after a known token.
+        if min(lead for _, lead in guesses) < 0.1 or len({first, second, guesses[0][0]} - set(ids)) < 3:
             continue
         model.generate(ids, max_tokens=4, stop_token_ids=[second])
         rows = model.engine.launcher._logits[1:3, :389].clone()

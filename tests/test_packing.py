@@ -15,7 +15,7 @@ from monokernel._core import Format, Layout
 from monokernel.checkpoint import open_checkpoint
 from monokernel.projections import projections
 
-LAYOUTS = [Layout.CPU, Layout.NVIDIA]
+LAYOUTS = [Layout.CPU, Layout.NVIDIA, Layout.AMD]
 
 
 @cache

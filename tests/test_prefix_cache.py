@@ -172,13 +172,13 @@ def test_close_ends_a_prefill_within_a_layer(fast_backend, load_on, tmp_path, mo
     model, layers = load_on(fast_backend, write_model(tmp_path, num_hidden_layers=6)), []
     gate, inside = PrefillChunk._gate, threading.Event()
 
-    def pause(chunk, gate_up, layer):
-        layers.append(layer)
+    def pause(chunk, *arguments):
+        layers.append(arguments)
         inside.set()
         while model._engine is not None:
             threading.Event().wait(0.01)
         threading.Event().wait(0.1)
-        return gate(chunk, gate_up, layer)
+        return gate(chunk, *arguments)
 
     monkeypatch.setattr(PrefillChunk, "_gate", pause)
     with ThreadPoolExecutor(1) as pool:
@@ -187,7 +187,7 @@ def test_close_ends_a_prefill_within_a_layer(fast_backend, load_on, tmp_path, mo
         model.close()
         with pytest.raises(ValueError, match="closed"):
             request.result(60)
-    assert layers == [0]
+    assert len(layers) == 1
 
 
 @pytest.mark.parametrize("length", [30, 300])

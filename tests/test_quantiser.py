@@ -85,7 +85,8 @@ def test_int4_balances_its_columns(fast_backend, load_on, tmp_path, monkeypatch,
     assert errors[0] < errors[1]
 
 
-def test_the_factors_are_divided_out_exactly(load_on, fast_backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe", "gpt_oss"])
+def test_the_factors_are_divided_out_exactly(load_on, fast_backend, tmp_path, monkeypatch, case):
     """Floating-point codes round alike whatever power of two they are multiplied by, so they show a wrong division."""
 
     def to_floats(weights, _, factors):
@@ -96,7 +97,7 @@ def test_the_factors_are_divided_out_exactly(load_on, fast_backend, tmp_path, mo
         for tensor in tensors.values():
             tensor += tensor.sign() / 64
 
-    edit_tensors(write_model(tmp_path), leave_the_subnormals)
+    edit_tensors(write_model(tmp_path, case), leave_the_subnormals)
     monkeypatch.setattr("monokernel.packer.quantise", to_floats)
     logits = []
     for step in (0, 1):

@@ -52,8 +52,8 @@ MK_INLINE void recur(const Crew& crew, const Chore& chore) {
       float values[kValues], deltas[kValues];
       for (int i = 0; i < kValues; ++i) values[i] = x[parts.value + first + i];
       matrix.advance(
-          key, [&]() -> auto& { return query; }, Rates::of(shape, chore.weights, ordinal, head, load_quad(raw)), values,
-          deltas);
+          key, [at = &query]() -> auto& { return *at; }, Rates::of(shape, chore.weights, ordinal, head, load_quad(raw)),
+          values, deltas);
       for (int i = 0; i < kValues && squad.leads(); ++i) x[parts.value + first + i] = values[i];
     }
     matrix.store(after.matrix(head));

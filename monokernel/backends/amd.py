@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from hip import hip, hiprtc
@@ -20,20 +19,30 @@ TARGETS = {"gfx942": (64 * 1024, 38), "gfx950": (160 * 1024, 32)}
 # -ffp-contract=off: the kernel fuses a multiply and an add only where it says so.
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-Wno-parentheses")
 HIPRTC = Compiler(
-    "hiprtc", hiprtc, "amd", FLAGS, "--offload-arch", "Code", lambda program: hiprtc.hiprtcDestroyProgram(program.createRef())
+    "hiprtc",
+    hiprtc,
+    "amd",
+    FLAGS,
+    "--offload-arch",
+    "Code",
+    lambda program: hiprtc.hiprtcDestroyProgram(program.createRef()),
 )
 
 
 @cache
 def open_libraries() -> None:
     """PyTorch's wheels bring a runtime of their own, and its streams mean nothing to another copy."""
-    bundle = Path(torch.__file__).parent
-    with patch.dict(os.environ, {"ROCM_PATH": str(bundle)} if (bundle / "lib/libamdhip64.so").exists() else {}):
-        try:
-            hip.hipRuntimeGetVersion()
-            HIPRTC.describe()
-        except RuntimeError as error:
-            raise DeviceError(f'hip-python cannot open ROCm: {error}; set ROCM_PATH, or use device="cpu"') from error
+    bundle, before = Path(torch.__file__).parent, os.environ.copy()
+    if (bundle / "lib/libamdhip64.so").exists():
+        os.environ["ROCM_PATH"] = str(bundle)  # hip-python reads it at each library's first call
+    try:
+        hip.hipRuntimeGetVersion()
+        HIPRTC.describe()
+    except RuntimeError as error:
+        raise DeviceError(f'hip-python cannot open ROCm: {error}; set ROCM_PATH, or use device="cpu"') from error
+    finally:
+        os.environ.pop("ROCM_PATH", None)
+        os.environ.update(before)
 
 
 class Amd(Vendor):
@@ -43,7 +52,9 @@ class Amd(Vendor):
         self._index, properties = index, torch.cuda.get_device_properties(index)
         architecture, units = properties.gcnArchName.partition(":")[0], properties.multi_processor_count
         if architecture not in TARGETS:
-            raise DeviceError(f'{properties.name} is {architecture}, and the kernel needs {" or ".join(TARGETS)}; device="cpu" works')
+            raise DeviceError(
+                f'{properties.name} is {architecture}, and the kernel needs {" or ".join(TARGETS)}; device="cpu" works'
+            )
         open_libraries()
         lds_bytes, chiplet_units = TARGETS[architecture]
         self.card = Card(properties.name, architecture, units, lds_bytes, chiplets=max(units // chiplet_units, 1))
@@ -62,4 +73,8 @@ class Amd(Vendor):
 
     def launch(self, function: Any, geometry: Geometry, stream: int, arguments: int) -> None:
         common = (function, *geometry.dimensions(), 0, stream, arguments)  # the code itself reserves its LDS
-        check(hip.hipModuleLaunchCooperativeKernel(*common) if geometry.cooperative else hip.hipModuleLaunchKernel(*common, None))
+        check(
+            hip.hipModuleLaunchCooperativeKernel(*common)
+            if geometry.cooperative
+            else hip.hipModuleLaunchKernel(*common, None)
+        )

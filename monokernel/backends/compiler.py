@@ -29,7 +29,9 @@ def cache_folder() -> Path:
 
 def headers(vendor: str) -> dict[str, bytes]:
     root = Path(str(resources.files("monokernel.csrc")))
-    paths = sorted(path for folder in ("kernel", "platform/gpu", f"platform/{vendor}") for path in (root / folder).glob("*.h"))
+    paths = sorted(
+        path for folder in ("kernel", "platform/gpu", f"platform/{vendor}") for path in (root / folder).glob("*.h")
+    )
     return {str(path.relative_to(root)): path.read_bytes() for path in paths}
 
 
@@ -50,7 +52,9 @@ class Compiler:
         """Returns the code and the compiler's log."""
         files = headers(self.vendor)
         names = [name.encode() for name in files]
-        program = check(self._call("CreateProgram", source.encode(), b"monokernel.cu", len(files), [*files.values()], names))
+        program = check(
+            self._call("CreateProgram", source.encode(), b"monokernel.cu", len(files), [*files.values()], names)
+        )
         try:
             flags = [flag.encode() for flag in (*self.flags, f"{self.architecture_flag}={architecture}", *extra_flags)]
             (status,) = self._call("CompileProgram", program, len(flags), flags)

@@ -88,7 +88,11 @@ class GpuKernel(Kernel):
 
     def launch(self, launch: _core.Launch) -> GpuRun:
         card = self._card
-        self._start(self._step, Geometry(card.multiprocessors, BLOCK_THREADS[card.vendor], card.shared_bytes, True), bytes(launch))
+        self._start(
+            self._step,
+            Geometry(card.multiprocessors, BLOCK_THREADS[card.vendor], card.shared_bytes, True),
+            bytes(launch),
+        )
         return GpuRun(torch.cuda.current_stream(self._index))
 
     def chore(self, chore: _core.Chore) -> None:

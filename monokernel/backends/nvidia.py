@@ -15,7 +15,15 @@ from monokernel.errors import DeviceError
 # The share of the datasheet's bandwidth that a plain read reaches.
 ATTAINABLE = 0.95
 # --fmad=false: the kernel fuses a multiply and an add only where it says so.
-NVRTC = Compiler("nvrtc", nvrtc, "nvidia", ("-std=c++20", "-default-device", "--fmad=false"), "-arch", "CUBIN", nvrtc.nvrtcDestroyProgram)
+NVRTC = Compiler(
+    "nvrtc",
+    nvrtc,
+    "nvidia",
+    ("-std=c++20", "-default-device", "--fmad=false"),
+    "-arch",
+    "CUBIN",
+    nvrtc.nvrtcDestroyProgram,
+)
 
 
 class Nvidia(Vendor):
@@ -62,9 +70,13 @@ class Nvidia(Vendor):
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         architecture = f"sm_{major}{minor}"
         if major < 8:
-            raise DeviceError(f'{name} is {architecture}, and the kernel needs sm_80 (Ampere) or later; device="cpu" works')
+            raise DeviceError(
+                f'{name} is {architecture}, and the kernel needs sm_80 (Ampere) or later; device="cpu" works'
+            )
         if int(f"{major}{minor}") not in check(nvrtc.nvrtcGetSupportedArchs()):
-            raise DeviceError(f'{name} is {architecture}, which {NVRTC.describe()} cannot compile for; device="cpu" works')
+            raise DeviceError(
+                f'{name} is {architecture}, which {NVRTC.describe()} cannot compile for; device="cpu" works'
+            )
         multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         bandwidth = 2 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 * ATTAINABLE
         return Card(

@@ -63,7 +63,10 @@ inline int copy_delay = 2;  // for the emulator
 
 namespace mk {
 constexpr Tuning tuning() {
-  return {.shared_bytes = (MK_TEST_GPU == 90 ? 227 : MK_TEST_GPU == 80 ? 99 : 64) * 1024,
+  return {.shared_bytes = (MK_TEST_GPU == 90   ? 227
+                           : MK_TEST_GPU == 80 ? 99
+                                               : 64) *
+                          1024,
           .l2_bytes = 1 << 20,
           .bulk_copies = MK_TEST_GPU == 90,
           .bytes_per_cycle = 13,
@@ -87,7 +90,8 @@ inline size_t cache_index(bool value, int position, int element) {
 
 inline void run_workers(const mk::Launch& launch, const std::function<void(mk::Worker&)>& body) {
   static mk::u64 seed = 0;
-  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::kLanes, mk::tuning().shared_bytes, ++seed, mk::copy_delay};
+  const emulator::Grid grid{launch.workers, mk::kBlockThreads, mk::kLanes, mk::tuning().shared_bytes,
+                            ++seed,         mk::copy_delay};
   const std::string complaint = emulator::run(grid, [&] { mk::run_block(launch, body); });
   if (!complaint.empty()) throw std::runtime_error(complaint);
 }

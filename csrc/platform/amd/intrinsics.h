@@ -4,7 +4,8 @@
 
 #include "kernel/base.h"
 
-#define MK_KERNEL(threads, blocks) extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define MK_KERNEL(threads, blocks) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define MK_KERNEL_ARGUMENT
 
 namespace mk {

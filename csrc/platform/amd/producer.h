@@ -1,7 +1,8 @@
 // Fills the ring on AMD. The LDS has room for only two or three slots, so the real buffer is the producers' registers.
 //
 // Every wave takes its share of every slot. A wave's loads return in order, and it waits for one by counting those
-// after it. So each turn makes the same number of loads, wanted or not, and the oldest can be used while the others fly.
+// after it. So each turn makes the same number of loads, wanted or not, and the oldest can be used while the others
+// fly.
 #pragma once
 
 #include "platform/gpu/ring.h"

@@ -12,7 +12,8 @@ class Unit {
   template <class Source>
   MK_INLINE void load(const u8* unit, int lane, Source from) {
     if constexpr (is_plain(kFormat)) {
-      for (int half = 0; half < 2; ++half) codes_[half] = from.template words<4>(unit + half * kUnitWeights + 16 * lane);
+      for (int half = 0; half < 2; ++half)
+        codes_[half] = from.template words<4>(unit + half * kUnitWeights + 16 * lane);
     } else if constexpr (kFormat == Format::kPacked) {
       MK_UNROLL
       for (int plane = 0; plane < 3; ++plane) codes_[plane] = from.template words<2>(unit + plane * 512 + 8 * lane);
@@ -54,7 +55,9 @@ class Unit {
   static constexpr int kNoteBytes = note_bytes(kFormat);
 
   MK_INLINE u32 own_note(int half) const { return own_notes_[half * kGroups / 2]; }
-  static MK_INLINE float scale(u32 note) { return bit_cast<float>(scale_bits(kFormat, kNoteBytes == 1 ? note & 0xff : note)); }
+  static MK_INLINE float scale(u32 note) {
+    return bit_cast<float>(scale_bits(kFormat, kNoteBytes == 1 ? note & 0xff : note));
+  }
 
   // In bf16, except that a float16 matrix's is still float16.
   MK_INLINE Words operand(int half) const {

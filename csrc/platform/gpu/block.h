@@ -79,7 +79,9 @@ struct Essentials {
 
 // A miss in global memory would hold up the stream, so the matrices' records are copied if that leaves room for a ring.
 constexpr int kMatrices = model_shape(kTarget).matrices() + kMayHaveDraft * model_shape(kDraft).matrices();
-constexpr bool kMatricesAreLocal = sizeof(Essentials) + kMatrices * sizeof(Matrix) + 256 + kLeastSlots * kSlices * unit_bytes(Format::kBf16) <= tuning().shared_bytes;
+constexpr bool kMatricesAreLocal =
+    sizeof(Essentials) + kMatrices * sizeof(Matrix) + 256 + kLeastSlots * kSlices * unit_bytes(Format::kBf16) <=
+    tuning().shared_bytes;
 
 struct Locals : Essentials {
   Matrix matrices[kMatricesAreLocal ? kMatrices : 1];
@@ -104,8 +106,8 @@ MK_INLINE constexpr int most_slice_units(Format format) {
   return code_bits(format) == 4 ? 4 : is_plain(format) && kFormats >> int(Format::kFp8) ? 1 : 2;
 }
 MK_INLINE constexpr int slice_units(Format format) {
-  return greater(1,
-                 most_slice_units(format) >> (kRingBytes < 3 * kSlices * most_slice_units(format) * unit_bytes(format)));
+  return greater(
+      1, most_slice_units(format) >> (kRingBytes < 3 * kSlices * most_slice_units(format) * unit_bytes(format)));
 }
 MK_INLINE constexpr int slot_units(Format format) { return kSlices * slice_units(format); }
 MK_INLINE constexpr int slot_bytes(Format format) { return slot_units(format) * unit_bytes(format); }

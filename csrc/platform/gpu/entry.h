@@ -1,4 +1,5 @@
-// The kernel on a GPU: one block for each multiprocessor, launched cooperatively. A vendor's entry.h includes this last.
+// The kernel on a GPU: one block for each multiprocessor, launched cooperatively. A vendor's entry.h includes this
+// last.
 #pragma once
 
 #include "platform/gpu/crew.h"
@@ -30,6 +31,8 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
     s.outliers_wanted.init(), s.outliers_ready.init(), s.consumers.init();
     if (kHasExperts) s.routed.init();
   }
+  // A router that gives up leaves these as they were, and they become addresses.
+  if (kHasExperts && thread < kMaxRows * kMaxPicks) (*s.route).experts[thread] = 0;
   if (thread < kSlots) {
     s.full[thread].init(), s.empty[thread].init();
     if constexpr (tuning().bulk_copies) fence_copies();
@@ -51,7 +54,8 @@ MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launch l
   mk::run_block(mk::kernel_argument(launch), mk::run_requests);
 }
 
-MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks - mk::kRecurs) monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore argument) {
+MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks - mk::kRecurs)
+monokernel_chore(const MK_KERNEL_ARGUMENT mk::Chore argument) {
   const mk::Chore& chore = mk::kernel_argument(argument);
   if constexpr (mk::kMayHaveDraft)
     if (chore.role == mk::kDraft) return mk::run_chore(mk::Crew<mk::kDraft>(), chore);

@@ -34,7 +34,8 @@ MK_INLINE void reorder_input(Worker& worker, const auto& pass, int layer, Stage 
 // Leaves a slice's sums for one of a batch's tiles in the outbox.
 MK_INLINE void hand_in(Worker& worker, const Batch& batch, int rows, int tile, Quad sum) {
   const int lane = worker.lane();
-  float* out = reinterpret_cast<float*>(worker.outbox().sums[worker.slice()]) + sum_row(lane, 0) * batch.row_outputs + sum_output(lane, 0) + tile * kTileOutputs;
+  float* out = reinterpret_cast<float*>(worker.outbox().sums[worker.slice()]) + sum_row(lane, 0) * batch.row_outputs +
+               sum_output(lane, 0) + tile * kTileOutputs;
   MK_UNROLL
   for (int i = 0; i < 4; ++i)
     if (sum_row(lane, i) < rows) out[sum_row(0, i) * batch.row_outputs + sum_output(0, i)] = sum[i];
@@ -103,7 +104,8 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
 
   MK_KEEP_LOOP
   for (int done = 0;;) {
-    if (reads_stream(kStage) && quarter_of(worker.lane()) == 0) worker.outbox().scalars[worker.slice()][lane_row] = squares;
+    if (reads_stream(kStage) && quarter_of(worker.lane()) == 0)
+      worker.outbox().scalars[worker.slice()][lane_row] = squares;
     MK_KEEP_LOOP
     for (int tile = 0; tile < batch.tiles; ++tile)
       hand_in(worker, batch, pass.rows, tile, x.product(matrix.format, done + tile > 0 || segment > 1));

@@ -42,7 +42,8 @@ MK_INLINE void project_picked(Worker& worker, const Pass<Model<kRole>>& pass, in
         MK_KEEP_LOOP
         for (int tile = 0; tile < tiles.count && first + set < experts; ++tile) {
           const Quad sum = x.product(matrix.format, tile > 0, set);
-          const Quad scale = quad_of([&](int i) { return shuffle(scales[set], tile * kTileOutputs + sum_output(worker.lane(), i)); });
+          const Quad scale =
+              quad_of([&](int i) { return shuffle(scales[set], tile * kTileOutputs + sum_output(worker.lane(), i)); });
           MK_UNROLL
           for (int i = 0; i < 4 * kPickedTiles; ++i) {
             float& total = totals[i / 4][i % 4];

@@ -28,7 +28,11 @@ class Reader {
   float keep[1] = {};
 
   MK_INLINE Reader(Worker& worker, const Model<kRole>&, const Extent& extent, int queries)
-      : worker_(worker), extent_(extent), queries_(queries), staging_{worker.outbox().staged, kWidth / 8}, own_(worker.lane()) {
+      : worker_(worker),
+        extent_(extent),
+        queries_(queries),
+        staging_{worker.outbox().staged, kWidth / 8},
+        own_(worker.lane()) {
     // A history that L2 cannot keep must not push the mailboxes out of it.
     constexpr u64 kPositionBytes = model_shape(kRole).page_bytes() / kPagePositions;
     const bool fits = extent.end < int(tuning().l2_bytes / 2 / kPositionBytes);
@@ -120,8 +124,9 @@ class Reader {
     MK_UNROLL
     for (int i = first; i < end; ++i) {
       const u8* from = from_ + kValues * model_shape(kRole).block_bytes() / 2 + i * kLanes * kPieceBytes;
-      to[i] = extent_.cached(position + Own::template position_in_block<kValues>(worker_.lane(), i)) ? load_piece(model_shape(kRole), from, policy_)
-                                                                       : Words{};
+      to[i] = extent_.cached(position + Own::template position_in_block<kValues>(worker_.lane(), i))
+                  ? load_piece(model_shape(kRole), from, policy_)
+                  : Words{};
     }
   }
 
@@ -133,7 +138,8 @@ class Reader {
     MK_UNROLL
     for (int i = first; i < first + kHeld; ++i) {
       const int own = position + Own::template position_in_block<kValues>(worker_.lane(), i);
-      if (extent_.staged(own)) pieces[i] = staging_.entry(kValues, own - extent_.fresh)[own_.template piece<kValues>(i)];
+      if (extent_.staged(own))
+        pieces[i] = staging_.entry(kValues, own - extent_.fresh)[own_.template piece<kValues>(i)];
     }
   }
 

@@ -13,7 +13,8 @@ class Unit {
   MK_INLINE void load(const u8* unit, int lane, Source from) {
     MK_UNROLL
     for (int i = 0; i < kLoads; ++i) codes_[i] = from.template words<4>(unit + (i * kLanes + lane) * sizeof(Words));
-    if constexpr (kGroups > 0) notes_ = from.template words<kNoteWords>(unit + code_bytes(kFormat) + lane / 4 * 4 * kNoteWords);
+    if constexpr (kGroups > 0)
+      notes_ = from.template words<kNoteWords>(unit + code_bytes(kFormat) + lane / 4 * 4 * kNoteWords);
   }
 
   // `x` is the lane's two vectors of inputs. A group's sum is scaled in float32.
@@ -37,7 +38,8 @@ class Unit {
     for (int part = 0; part < 4; ++part) {
       const int half = part / 2, side = part % 2;
       const Words a = operand(2 * half), b = operand(2 * half + 1);
-      visit(lane / 4 + 8 * side, 32 * half + lane % 4 * 8, Words{{a[side], a[2 + side], b[side], b[2 + side]}}, scale(2 * half, side));
+      visit(lane / 4 + 8 * side, 32 * half + lane % 4 * 8, Words{{a[side], a[2 + side], b[side], b[2 + side]}},
+            scale(2 * half, side));
     }
   }
 
@@ -60,7 +62,8 @@ class Unit {
     if constexpr (is_plain(kFormat)) {
       return codes_[step];
     } else if constexpr (kFormat == Format::kPacked) {
-      const FourCodes low = from_packed(codes_[0][step], codes_[2][step], 0), high = from_packed(codes_[1][step], codes_[2][step], 1);
+      const FourCodes low = from_packed(codes_[0][step], codes_[2][step], 0),
+                      high = from_packed(codes_[1][step], codes_[2][step], 1);
       return {{low.first, low.second, high.first, high.second}};
     } else if constexpr (is_fp8(kFormat)) {
       return from_fp8(codes_[step / 2][step % 2 * 2], codes_[step / 2][step % 2 * 2 + 1]);

@@ -15,8 +15,8 @@ u32 dpp(u32 value) {
   static_assert(kControl < 0x100 || kControl == 0x141 || (kControl > 0x120 && kControl < 0x130), "not emulated");
   const int lane = lane_index();
   if (kControl < 0x100) return shuffle(value, lane / 4 * 4 + (kControl >> lane % 4 * 2 & 3));  // quad_perm
-  if (kControl == 0x141) return shuffle(value, lane / 8 * 8 + 7 - lane % 8);                     // row_half_mirror
-  return shuffle(value, lane / 16 * 16 + (lane + 16 - kControl % 16) % 16);                      // row_ror
+  if (kControl == 0x141) return shuffle(value, lane / 8 * 8 + 7 - lane % 8);                   // row_half_mirror
+  return shuffle(value, lane / 16 * 16 + (lane + 16 - kControl % 16) % 16);                    // row_ror
 }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
