@@ -11,7 +11,8 @@ python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTo
 python -m pip install -q --no-build-isolation --no-deps -e .
 python -m monokernel info
 status=0
-python -m pytest -q -m gpu -n 4 || status=$?
+# Two processes' grids may each get part of an AMD card, and then neither is resident.
+python -m pytest -q -m gpu -n "$(python -c 'import torch; print(0 if torch.version.hip else 4)')" || status=$?
 [ $# -gt 0 ] || set -- qwen3-0.6b llama-1b qwen3-1.7b dense-2b llama-8b gpt-oss-20b qwen3-30b-a3b qwen3.5-27b
 python -m monokernel bench --device cuda "$@"
 exit $status

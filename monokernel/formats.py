@@ -28,7 +28,7 @@ class Stored:
     group: int
     read: Callable[[], Quantised]
     tensors: set[str]
-    sources: Callable[[], torch.Tensor | None]
+    sources: Callable[[], torch.Tensor | None] = lambda: None
 
 
 def read_config(files: Files, model_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -108,9 +108,9 @@ class HarmonyParser:
             header, found, body = self._held.partition(TOKEN_MARK + MESSAGE)
             if found:
                 self._header, self._held = header, body
-            elif finish_reason and (rest := HEADER_PARTS.sub("", header).strip()):
-                if finish_reason == "stop" or "commentary" not in header:  # else it is the start of a call's header
-                    self._header, self._held = header, rest  # the model did not end its header, or left it out
+            elif finish_reason == "stop" or (finish_reason and "commentary" not in header):  # not a call, cut off
+                # The model did not end its header, or left it out.
+                self._header, self._held = header, HEADER_PARTS.sub("", header).strip()
             self._separator = "\n\n" * (self._header is not None and self._part() in self._written)
         return self._header is not None
 

@@ -28,16 +28,18 @@ amd = pytest.importorskip("monokernel.backends.amd")
 
 CLANG = "clang++-22 -x hip --offload-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -mcode-object-version=5"
 TARGETS = list(amd.TARGETS)
-# Between them they have every shape of the benchmark, and every format.
+# Each shape is built for both targets: as it usually is, and with these fields. Between them they have every format.
+OTHERWISE = {
+    "qwen3-0.6b": {"formats": INT4 | FLOAT16},
+    "llama-1b": {"formats": FP8},
+    "qwen3-1.7b": {"fp8_cache": True},
+    "dense-2b": {"formats": BF16 | FP8_BLOCK},
+    "llama-8b": {"formats": INT4_FINE, "shuffled": True},
+}
 BUILDS = [
-    ("qwen3-0.6b", "gfx950", {"formats": INT4 | FLOAT16}),
-    ("llama-1b", "gfx950", {}),
-    ("qwen3-1.7b", "gfx942", {"formats": FP8, "fp8_cache": True}),
-    ("dense-2b", "gfx950", {"formats": BF16 | FP8_BLOCK}),
-    ("llama-8b", "gfx942", {"formats": INT4_FINE, "shuffled": True}),
-    ("gpt-oss-20b", "gfx942", {}),
-    ("qwen3-30b-a3b", "gfx950", {}),
-    ("qwen3.5-27b", "gfx942", {}),
+    (name, target, OTHERWISE.get(name, {}) if (index + side) % 2 else {})
+    for index, name in enumerate(SHAPES)
+    for side, target in enumerate(TARGETS)
 ]
 SWEEP = [
     *((name, target, {}) for name in SHAPES | REAL_MODELS for target in TARGETS),
@@ -49,7 +51,17 @@ SWEEP = [
 @pytest.mark.parametrize(("names", "target", "fields"), with_sweep(BUILDS, SWEEP), ids=str)
 def test_the_code(names, target, fields):
     need(shutil.which("clang++-22"), "clang++-22")
-    command = [*CLANG.split(), *amd.FLAGS, f"--offload-arch={target}", f"-I{ROOT / 'csrc'}", "-S", "-o", "-", "-"]
+    command = [
+        *CLANG.split(),
+        *amd.FLAGS,
+        f"--offload-arch={target}",
+        f"-I{ROOT / 'csrc'}",
+        "-g1",
+        "-S",
+        "-o",
+        "-",
+        "-",
+    ]
     built = subprocess.run(command, input=source_of(names, CARDS[target], **fields), text=True, capture_output=True)
     assert (built.returncode, built.stderr) == (0, "")
 
@@ -67,6 +79,10 @@ def test_the_code(names, target, fields):
         r"global_load_dwordx2 .* sc1$",
     ):
         assert re.search(instruction, step, re.MULTILINE), instruction
+    # No exchange writes L2 back or invalidates it.
+    origins = [part.partition("\n")[0] for part in step.split("\t.loc") if re.search("buffer_(wbl2|inv)", part)]
+    assert origins
+    assert [origin for origin in origins if "vote.h" not in origin] == []
 
 
 def test_hiprtc():

@@ -2,7 +2,7 @@
 
 import ctypes
 import inspect
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +14,7 @@ from monokernel import DeviceError, _core
 from monokernel.backends import choose_backend
 from monokernel.backends.gpu import GpuKernel
 
-driver, hip = pytest.importorskip("cuda.bindings.driver"), pytest.importorskip("hip.hip")
+driver, hip = pytest.importorskip("cuda.bindings.driver"), pytest.importorskip("hip").hip
 
 H100 = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
@@ -60,7 +60,7 @@ def card(monkeypatch):
 
 @pytest.fixture
 def radeon(monkeypatch):
-    """As `card`. The real function converts the arguments first, and is stopped by the lack of a GPU."""
+    """As `card`. The real function converts the arguments first, and then fails for lack of a runtime or a GPU."""
     properties = SimpleNamespace(name="MI300X", gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
     state = SimpleNamespace(properties=properties, calls={}, argument_bytes=0)
 
@@ -69,7 +69,8 @@ def radeon(monkeypatch):
 
         def call(*arguments):
             given = state.calls[name] = inspect.signature(real).bind(*arguments).arguments
-            assert real(*arguments)[0] != hip.hipError_t.hipSuccess
+            with suppress(RuntimeError):
+                real(*arguments)
             if pointers := given.get("kernelParams"):
                 state.argument = ctypes.string_at(ctypes.c_void_p.from_address(pointers).value, state.argument_bytes)
             return hip.hipError_t.hipSuccess, result
@@ -81,7 +82,12 @@ def radeon(monkeypatch):
     need_rocm()
     replace("hipModuleLoadData", hip.ihipModule_t.fromObj(8))
     replace("hipModuleGetFunction", hip.ihipModuleSymbol_t.fromObj(16))
-    for name in ("hipModuleUnload", "hipModuleLaunchCooperativeKernel", "hipModuleLaunchKernel"):
+    for name in (
+        "hipRuntimeGetVersion",
+        "hipModuleUnload",
+        "hipModuleLaunchCooperativeKernel",
+        "hipModuleLaunchKernel",
+    ):
         replace(name)
     pretend(monkeypatch, "6.3", get_device_properties=properties, device=nullcontext())
     return state
@@ -152,3 +158,5 @@ def test_launches_through_hip(radeon):
         assert (call["stream"], radeon.argument) == (77, bytes(record))
     del kernel, start
     assert "hipModuleUnload" in radeon.calls
+    with pytest.raises(TypeError):
+        hip.hipModuleUnload("not a module")

@@ -16,7 +16,7 @@ MK_INLINE constexpr float lookup_prior(int kind) {
   return kind + 1 == kLookupKinds ? 0.97f : greater(0.03f, 0.067f * kind - 0.08f);
 }
 MK_INLINE constexpr float model_prior(int kind) {
-  const float alone = lesser(0.34f + 0.115f * (kind % kMarginKinds), 0.97f);
+  const float alone = lesser<float>(0.34f + 0.115f * (kind % kMarginKinds), 0.97f);
   return kind < kMarginKinds ? alone : 0.45f + 0.55f * alone;
 }
 

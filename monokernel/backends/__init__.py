@@ -40,9 +40,10 @@ def vendor_class() -> type["Amd"] | type["Nvidia"]:
 
         return Nvidia
     try:
-        from monokernel.backends.amd import Amd
+        from monokernel.backends.amd import Amd, open_libraries
     except ImportError as error:
         raise DeviceError('an AMD GPU needs `pip install "monokernel[rocm]"`; device="cpu" works') from error
+    open_libraries()
     return Amd
 
 

@@ -55,7 +55,6 @@ class Amd(Vendor):
             raise DeviceError(
                 f'{properties.name} is {architecture}, and the kernel needs {" or ".join(TARGETS)}; device="cpu" works'
             )
-        open_libraries()
         lds_bytes, chiplet_units = TARGETS[architecture]
         self.card = Card(properties.name, architecture, units, lds_bytes, chiplets=max(units // chiplet_units, 1))
 

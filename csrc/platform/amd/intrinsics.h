@@ -132,7 +132,10 @@ MK_INLINE void lower_to(u32* word, u32 value) {
 }
 
 // Only the vote has these: the first writes L2 back, and the second invalidates it.
-MK_INLINE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+MK_INLINE void release_fence() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");  // some releases of LLVM drop the wait for the write-back
+}
 MK_INLINE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 
 // Pinned host memory.
