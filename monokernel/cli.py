@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from monokernel.bench import command as bench
+from monokernel.bench.step_work import check_ranks
 from monokernel.errors import MonokernelError, PromptError, one_line
 from monokernel.info import report
 from monokernel.model import KV_CACHES, WEIGHTS, Model, load
@@ -44,7 +45,9 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
     "draft": {"help": "a smaller model with the same tokenizer, to guess tokens ahead"},
     "revision": {"help": "a branch, tag or commit on the Hub"},
+    "tensor_parallel": {"type": int, "metavar": "N", "help": "split the model over 1, 2, 4 or 8 cards"},
 }
+BENCH_LOAD_FLAGS = ("device", "weights", "kv_cache", "draft", "tensor_parallel")
 SERVE_FLAGS: dict[str, dict[str, Any]] = {
     "host": {"default": "127.0.0.1", "help": "any but a loopback address needs --api-key or --no-api-key"},
     "port": {"type": int, "default": 8000, "help": "default: 8000; 0 takes a free one"},
@@ -60,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
+        if (ranks := getattr(arguments, "tensor_parallel", None)) is not None:
+            check_ranks(ranks)
         arguments.run(arguments)
     except (MonokernelError, ValueError) as error:
         print(f"monokernel: error: {one_line(error)}", file=sys.stderr)
@@ -99,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(run=lambda _: print(report()))
     benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
     bench.add_arguments(benchmark)
-    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in ("device", "weights", "kv_cache", "draft")})
+    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in BENCH_LOAD_FLAGS})
     benchmark.set_defaults(run=bench.run)
     return parser
 
@@ -114,7 +119,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _load(arguments: argparse.Namespace) -> Model:
-    return load(arguments.model, **{name: getattr(arguments, name) for name in LOAD_FLAGS})
+    given = {name: value for name in LOAD_FLAGS if (value := getattr(arguments, name)) is not None}
+    return load(arguments.model, **given)
 
 
 def _serve(arguments: argparse.Namespace) -> None:

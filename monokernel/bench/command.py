@@ -14,8 +14,10 @@ from pathlib import Path
 from transformers.utils import logging as transformers_logging
 
 from monokernel.backends import choose_backend
+from monokernel.bench import project_command
 from monokernel.bench.bandwidth import read_bandwidth
 from monokernel.bench.measure import PEERS, Result, Setup, measure
+from monokernel.bench.projection import CARDS
 from monokernel.bench.random_weights import RandomTensors, write_checkpoint
 from monokernel.bench.shapes import SHAPES, UNWRITTEN, shape_config
 from monokernel.checkpoint import open_checkpoint
@@ -37,12 +39,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--speculation", action="store_true", help="also time drafts and shared steps; --draft implies it"
     )
+    parser.add_argument("--project", action="store_true", help="run nothing, and work out the rate to expect")
+    parser.add_argument("--card", help=f"to project for: {', '.join(CARDS)}; default: {project_command.DEFAULT_CARD}")
+    parser.add_argument("--delayed", action="store_true", help="project Delayed Tensor Parallelism, as in Laneformer")
     parser.add_argument("--json", action="store_true", help="print JSON and no table")
 
 
 def run(arguments: argparse.Namespace) -> None:
     if min(arguments.prompt_tokens) < 1 or arguments.tokens < 2 or arguments.repeats < 1:
         raise ValueError("a benchmark needs at least 1 prompt token, 2 reply tokens and 1 repeat")
+    if arguments.project:
+        project_command.run(arguments)
+    elif arguments.card is not None or arguments.delayed:
+        raise ValueError("--card and --delayed need --project")
+    else:
+        _run_measured(arguments)
+
+
+def _run_measured(arguments: argparse.Namespace) -> None:
     backend = choose_backend(arguments.device)
     device, on_gpu = backend.device, backend.device.type != "cpu"
     peers = list(PEERS[: 1 + on_gpu]) if arguments.peers is None else arguments.peers
@@ -51,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.as_ampere and not on_gpu:
         raise ValueError("--as-ampere needs a GPU")
     given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
-    setup = replace(Setup(**given), device=str(device), peers=peers)
+    setup = replace(Setup(**given), device=str(device), peers=peers, tensor_parallel=arguments.tensor_parallel or 1)
     transformers_logging.disable_progress_bar()
 
     bandwidth = read_bandwidth(device)
@@ -60,7 +74,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"reads {bandwidth / 1e9:,.1f} GB/s" if bandwidth else "install monokernel[bench] to see its bandwidth"
         )
         print(f"{backend.describe()}; {ceiling}")
-        print(f"Replies of {setup.tokens} tokens, median of {setup.repeats}", flush=True)
+        ranks = f", on {setup.tensor_parallel} ranks" if setup.tensor_parallel > 1 else ""
+        print(f"Replies of {setup.tokens} tokens, median of {setup.repeats}{ranks}", flush=True)
     results = []
     for label in arguments.models:
         with tempfile.TemporaryDirectory(prefix="monokernel-bench-") as scratch:

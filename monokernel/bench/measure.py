@@ -57,6 +57,7 @@ class Setup:
     tokens: int
     repeats: int
     peers: list[str]
+    tensor_parallel: int = 1
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ def _quality(checkpoint: Checkpoint, model: Model, setup: Setup) -> list[Quality
 
 def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
     backend = choose_backend(setup.device, **AMPERE if setup.as_ampere else {})
+    if (ranks := setup.tensor_parallel) > 1:
+        backend = backend.with_ranks(ranks, ranks)  # type: ignore[attr-defined, unused-ignore]
     return Model(
         checkpoint,
         backend,
