@@ -36,14 +36,13 @@ PAGE_POLICY = (
 )
 
 
-def create_app(model: Model, guard: Guard, max_queue: int) -> FastAPI:
+def guarded_app(guard: Guard, metrics: Metrics) -> FastAPI:
+    """No routes yet. Each will be behind the guard, and refuse in the shape of its API."""
+
     async def admit(request: Request) -> None:
         guard.check(request.scope["path"], request.headers)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(admit)])
-    metrics, started, in_progress = Metrics(), int(time.time()), set[Exchange]()
-    metrics.in_progress.set_function(lambda: len(in_progress))
-    page = resources.files("monokernel.server").joinpath("playground.html").read_text(encoding="utf-8")
 
     @app.exception_handler(HttpError)
     @app.exception_handler(HTTPException)
@@ -56,9 +55,18 @@ def create_app(model: Model, guard: Guard, max_queue: int) -> FastAPI:
         shape = Messages if path.startswith("/v1/messages") or "anthropic-version" in request.headers else Api
         return json_response(shape.error_body(refusal), refusal.status)
 
+    return app
+
+
+def create_app(model: Model, guard: Guard, max_queue: int) -> FastAPI:
+    metrics, started, in_progress = Metrics(), int(time.time()), set[Exchange]()
+    metrics.in_progress.set_function(lambda: len(in_progress))
+    page = resources.files("monokernel.server").joinpath("playground.html").read_text(encoding="utf-8")
+    app = guarded_app(guard, metrics)
+
     def generating(path: str) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            start, body = time.perf_counter(), await _read_body(request)
+            start, body = time.perf_counter(), await read_body(request)
             if len(in_progress) >= MAX_REQUESTS + max_queue:
                 raise HttpError(429, f"{MAX_REQUESTS} requests are running and {max_queue} are waiting")
 
@@ -88,7 +96,7 @@ def create_app(model: Model, guard: Guard, max_queue: int) -> FastAPI:
             return len(model.encode(api.prompt, Settings(**check_options(api.options)))[0])
 
         try:
-            return {"input_tokens": await run_in_threadpool(count, await _read_body(request))}
+            return {"input_tokens": await run_in_threadpool(count, await read_body(request))}
         except (ValueError, TypeError) as error:
             raise HttpError.of(error) from error
 
@@ -124,7 +132,7 @@ def create_app(model: Model, guard: Guard, max_queue: int) -> FastAPI:
     return app
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     too_large = HttpError(413, f"the body is larger than {MOST_BODY_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
