@@ -37,6 +37,14 @@ class Record : public py::class_<T> {
 
   // An array is set from a list, which may be shorter.
   template <class Element, size_t kCount>
+  Record& field(const char* name, Element* (T::*member)[kCount]) {
+    this->def_property(name, nullptr, [member](T& record, const std::vector<uintptr_t>& addresses) {
+      if (addresses.size() > kCount) throw py::value_error("the list is too long");
+      for (size_t i = 0; i < addresses.size(); ++i) (record.*member)[i] = reinterpret_cast<Element*>(addresses[i]);
+    });
+    return *this;
+  }
+  template <class Element, size_t kCount>
   Record& field(const char* name, Element (T::*member)[kCount]) {
     this->def_property(
         name, [member](const T& record) { return std::vector<Element>(record.*member, record.*member + kCount); },
@@ -82,6 +90,12 @@ void bind_shape(py::module_& module) {
       .FIELD(delta_heads)
       .FIELD(delta_key_dim)
       .FIELD(delta_value_dim)
+      .FIELD(ranks)
+      .FIELD(delay)
+      .FIELD(apart_early)
+      .FIELD(apart_late)
+      .FIELD(apart_scale)
+      .FIELD(lane_head)
       .FIELD(norm_epsilon)
       .FIELD(query_scale)
       .FIELD(embedding_scale)
@@ -103,6 +117,7 @@ void bind_shape(py::module_& module) {
       .FIELD(shuffled)
       .FIELD(formats)
       .def_property_readonly("stream_width", &Shape::stream_width)
+      .def_property_readonly("logit_width", &Shape::logit_width)
       .def_property_readonly("head_width", &Shape::head_width)
       .def_property_readonly("key_width", &Shape::key_width)
       .def_property_readonly("value_width", &Shape::value_width)
@@ -154,7 +169,8 @@ void bind_launch(py::module_& module) {
         .FIELD(partials)
         .FIELD(residual)
         .FIELD(addend)
-        .FIELD(reordered);
+        .FIELD(reordered)
+        .FIELD(peers);
   }
   Record<Experience>(module, "Experience").def_static("initial", [](float row_cost, float draft_cost, bool timed) {
     return Experience(row_cost, draft_cost, timed);
@@ -167,7 +183,9 @@ void bind_launch(py::module_& module) {
         .FIELD(stalled)
         .FIELD(logits)
         .FIELD(scores)
-        .FIELD(experience);
+        .FIELD(experience)
+        .FIELD(peer_ballots)
+        .FIELD(peer_aborts);
   }
   {
     using Self = Sequence;
@@ -227,6 +245,7 @@ void bind_launch(py::module_& module) {
       .FIELD(request_count)
       .FIELD(max_rows)
       .FIELD(workers)
+      .FIELD(rank)
       .FIELD(timeout_us)
       .field("yield_word", &Launch::yield);
 }
@@ -290,11 +309,17 @@ PYBIND11_MODULE(_core, module) {
       .value("FULL", kFull)
       .value("WINDOWED", kWindowed)
       .value("RECURRENT", kRecurrent);
+  py::enum_<LaneHead>(module, "LaneHead")
+      .value("OWN", kOwnLane)
+      .value("SUMMED", kSummedLanes)
+      .value("AVERAGED", kAveragedLanes)
+      .value("JOINED", kJoinedLanes);
   module.def("reads_stream", reads_stream);
   bind_shape(module);
   bind_launch(module);
   bind_chore(module);
 
+  module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("MAX_DELTA_DIM") = kMaxDeltaDim;

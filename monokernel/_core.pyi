@@ -6,6 +6,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_RANKS: int
 MAX_ROWS: int
 MAX_HEAD_DIM: int
 MAX_DELTA_DIM: int
@@ -88,6 +89,12 @@ class _Record:
     def __init__(self, **fields: object) -> None: ...
     def __bytes__(self) -> bytes: ...
 
+class LaneHead(Enum):
+    OWN = 0
+    SUMMED = 1
+    AVERAGED = 2
+    JOINED = 3
+
 class Shape(_Record):
     layers: int
     hidden: int
@@ -106,6 +113,12 @@ class Shape(_Record):
     delta_heads: int
     delta_key_dim: int
     delta_value_dim: int
+    ranks: int
+    delay: int
+    apart_early: bool
+    apart_late: bool
+    apart_scale: float
+    lane_head: int
     norm_epsilon: float
     query_scale: float
     embedding_scale: float
@@ -140,6 +153,8 @@ class Shape(_Record):
     def state_bytes(self) -> int: ...
     @property
     def stream_width(self) -> int: ...
+    @property
+    def logit_width(self) -> int: ...
     @property
     def head_width(self) -> int: ...
     @property

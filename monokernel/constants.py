@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from monokernel._core import TAPS, LayerKind, Shape
+from monokernel._core import TAPS, LaneHead, LayerKind, Shape
 from monokernel.checkpoint import Checkpoint
 from monokernel.description import Attention, DeltaNet, Vector
 from monokernel.projections import delta_channels
@@ -41,6 +41,9 @@ def read_constants(checkpoint: Checkpoint, shape: Shape) -> dict[str, torch.Tens
         "hidden_gains": gains(model.final_norm, *(model.fusion.norms if model.fusion else ())),
     }
     found["gains"][-1] *= model.logit_scale
+    if model.lane_head == LaneHead.AVERAGED:  # the last norm comes before the average
+        found["post_gains"] = found["gains"][1:] / model.lanes
+        found["gains"][-1] = 1
     if shape.qk_norm:
         found["head_gains"] = torch.stack([*map(head_gains, attention)])
     if shape.sinks:

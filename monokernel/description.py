@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 
 from monokernel import _core
-from monokernel._core import LayerKind
+from monokernel._core import LaneHead, LayerKind
 from monokernel.errors import UnsupportedModelError
 from monokernel.rope import Rope
 
@@ -54,6 +54,18 @@ class Stack(Linear):
         own = self.outputs // self.experts
         weight = (self.experts, self.inputs, own) if self.transposed else (self.experts, own, self.inputs)
         return {self.weight: weight} | ({self.bias: (self.experts, own)} if self.biased else {})
+
+
+@dataclass(frozen=True)
+class Laned(Linear):
+    """Stored with one matrix for each lane, which has a share of the outputs or of the inputs."""
+
+    lanes: int = 1
+    by_inputs: bool = False
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        own = (self.outputs, self.inputs // self.lanes) if self.by_inputs else (self.outputs // self.lanes, self.inputs)
+        return {self.weight: (self.lanes, *own)}
 
 
 @dataclass(frozen=True)
@@ -163,6 +175,14 @@ class Description:
     delta_key_dim: int = 0
     delta_value_dim: int = 0
 
+    ranks: int = 1  # among which the whole model is shared, if this is one's share
+    lanes: int = 0  # of a model that was trained with Delayed Tensor Parallelism. Each is a rank
+    delay: int = 0
+    apart_early: bool = False
+    apart_late: bool = False
+    apart_scale: float = 1
+    lane_head: LaneHead = LaneHead.OWN
+
     fusion: Fusion | None = None
     multi_token_head: "Description | None" = None  # it shares the embedding and the LM head
     skipped: tuple[str, ...] = ()  # prefixes of tensors that play no part in text
@@ -203,6 +223,7 @@ class Description:
         first, kinds = self.layers[0], [layer.kind for layer in self.layers]
         attention = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
         shared = {field.name: getattr(self, field.name) for field in fields(self) if hasattr(_core.Shape, field.name)}
+        shared["lane_head"] = self.lane_head.value
         return _core.Shape(
             **shared | {"layers": len(self.layers), "window": self.window if LayerKind.WINDOWED in kinds else 0},
             ffn=first.feed_forward.down.inputs if first.feed_forward else 0,

@@ -12,15 +12,16 @@ from monokernel import _core
 from monokernel._core import Role
 from monokernel.backends.base import Backend
 from monokernel.checkpoint import Checkpoint
-from monokernel.errors import DeviceError, KernelError
+from monokernel.errors import DeviceError, KernelError, UnsupportedModelError
 from monokernel.instance import Instance
 from monokernel.job import Job
 from monokernel.kv_cache import Lease
 from monokernel.launcher import Launcher
 from monokernel.memory import Storage, divide_memory
 from monokernel.scheduler import Scheduler
+from monokernel.sharding import shard
 from monokernel.streaming import Arrivals
-from monokernel.weights import Weights, expected_bytes
+from monokernel.weights import expected_bytes, load_ranks
 
 logger = logging.getLogger("monokernel")
 
@@ -34,23 +35,26 @@ class Engine:
         """The target's checkpoint comes first. With no draft model, its own multi-token head is one."""
         if len(checkpoints) == 1 and (head := checkpoints[0].description.multi_token_head):
             checkpoints = [checkpoints[0], replace(checkpoints[0], description=head)]
+        backend = _with_lanes(backend, checkpoints)
         self.backend, free, limit = backend, backend.free_memory(), checkpoints[0].description.max_context
-        shapes = [checkpoint.description.shape() for checkpoint in checkpoints]
+        shards = [shard(checkpoint, backend.ranks) for checkpoint in checkpoints]
+        shapes = [ranks[0].description.shape() for ranks in shards]
         for shape in shapes:
             shape.fp8_cache, shape.splits = storage.fp8_cache, backend.attention_splits(shape.kv_heads)
         shapes[0].keeps_hidden = shapes[-1].fuses
         # A draft model's precision changes no token, and FP8 costs it almost no right guesses.
         storages = [storage, storage if storage.weights == "int4" else replace(storage, weights="fp8")]
-        expected = sum(map(expected_bytes, checkpoints, storages))
+        expected = sum(map(expected_bytes, (ranks[0] for ranks in shards), storages))
         divide_memory(shapes, limit, expected, free, backend, storage)
-        weights = [Weights(checkpoints[0], backend, shapes[0], storage)]
-        weights += [Weights(draft, backend, shapes[1], storages[1], weights[0]) for draft in checkpoints[1:]]
-        budget = divide_memory(shapes, limit, sum(one.nbytes for one in weights), free, backend, storage)
+        weights = [load_ranks(shards[0], backend, shapes[0], storage)]
+        weights += [load_ranks(draft, backend, shapes[1], storages[1], weights[0]) for draft in shards[1:]]
+        nbytes = sum(max(one.nbytes for one in ranks) for ranks in weights)
+        budget = divide_memory(shapes, limit, nbytes, free, backend, storage)
         self.max_context = budget.max_context
         if storage.max_context is None and self.max_context < limit:
             logger.warning("max_context is %d, the most that fits, of %d", self.max_context, limit)
 
-        kernel = backend.prepare(shapes, [one.plan for one in weights])
+        kernel = backend.prepare(shapes, [ranks[0].plan for ranks in weights])
         self.instances = [
             Instance(Role(index), weights[index], checkpoint.description.ropes, kernel, backend, budget)
             for index, checkpoint in enumerate(checkpoints)
@@ -81,7 +85,7 @@ class Engine:
         job, vocabulary = Job(list(tokens), logits_from=skip, routes=routes), self.target.shape.vocabulary
         for _ in self.generate(job):
             raise AssertionError("nothing is sampled")
-        return job.tensors["logits"][:, :vocabulary]
+        return job.tensors[0]["logits"][:, :vocabulary]
 
     def routed_logits(self, tokens: list[int], skip: int = 0) -> tuple[torch.Tensor, torch.Tensor | None]:
         """With the experts that were picked, if there are any: [position][layer][pick], or -1 where none ran.
@@ -119,6 +123,16 @@ class Engine:
             raise DeviceError(
                 f'the kernel compiled for {self.backend.describe()} failed its check: {finding}; device="cpu" works'
             )
+
+
+def _with_lanes(backend: Backend, checkpoints: list[Checkpoint]) -> Backend:
+    """A lane is a rank, however few devices there are."""
+    lanes, *drafts = (checkpoint.description.lanes for checkpoint in checkpoints)
+    if any(own not in (0, lanes) for own in drafts):
+        raise UnsupportedModelError("a draft model with lanes needs a model with as many")
+    if lanes % backend.ranks:
+        raise UnsupportedModelError(f"the model has {lanes} lanes; tensor_parallel must divide that")
+    return backend.with_ranks(lanes, backend.ranks // backend.local_ranks) if lanes else backend
 
 
 def _finalise(scheduler: Scheduler) -> None:

@@ -43,18 +43,23 @@ class Flight:
         self.backend = backend
         self._yield = backend.host_words(1).fill_(-1)
         self._yield_word = self._yield.numpy()
-        self._alarm = torch.full((2,), -1, dtype=torch.int32, device=backend.device)
+        # Workspace::abort, and then Workspace::stalled.
+        self._alarms = [torch.full((5,), -1, dtype=torch.int32, device=device) for device in backend.devices]
         self._run: Run | None = None
-        self.requests: list[_core.Request] = []
+        self.requests: list[list[_core.Request]] = []  # each with a record for each rank
         self.memory: list[object] = []
 
-    def addresses(self) -> tuple[int, int, int]:
-        """Of Launch::yield, Workspace::abort and Workspace::stalled."""
-        return self._yield.data_ptr(), self._alarm.data_ptr(), self._alarm[1:].data_ptr()
+    @property
+    def yield_word(self) -> int:
+        return self._yield.data_ptr()
 
-    def start(self, kernel: Kernel, launch: _core.Launch) -> None:
+    def alarm_fields(self, rank: int) -> dict[str, object]:
+        aborts = [alarm.data_ptr() for alarm in self._alarms]
+        return {"abort": aborts[rank], "stalled": self._alarms[rank][4:].data_ptr(), "peer_aborts": aborts}
+
+    def start(self, kernel: Kernel, launches: list[_core.Launch]) -> None:
         try:
-            self._run = kernel.launch(launch)
+            self._run = kernel.launch(*launches)
         except BaseException:
             # Ctrl-C can come between the launch and the line that keeps it.
             self.ask_to_yield()
@@ -81,7 +86,7 @@ class Flight:
 
     def error(self, verdict: int, shapes: list[_core.Shape]) -> KernelError:
         if verdict == _core.STALLED:
-            place = _name_place(int(self._alarm[1]), shapes)
+            place = _name_place(min(int(alarm[4]) & EMPTY for alarm in self._alarms), shapes)
             return KernelError(f"a worker stalled: the others gave up waiting at {place}")
         place = _name_place(verdict - _core.NOT_FINITE, shapes)
         return KernelError(f"a NaN or an infinity appeared at or just before {place}; check the weights")

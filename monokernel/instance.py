@@ -1,4 +1,4 @@
-"""One model on the device: the target, or its draft model."""
+"""One model on the devices: the target, or its draft model."""
 
 from collections.abc import Callable
 
@@ -10,52 +10,67 @@ from monokernel.job import Job
 from monokernel.kv_cache import KvCache, Lease, Page, SequenceView
 from monokernel.memory import Budget
 from monokernel.prefill import PrefillChunk
+from monokernel.prefill_ranks import Prefill
 from monokernel.rope import Rope
 from monokernel.state_cache import StateCache
 from monokernel.weights import Weights
 
 
+class Scratch:
+    """The memory that one rank's passes use."""
+
+    def __init__(self, shape: _core.Shape, workers: int, device: torch.device) -> None:
+        def words(*size: int) -> torch.Tensor:
+            return torch.empty(size, dtype=torch.int32, device=device)
+
+        self.mailboxes, self.partials = words(shape.mailbox_words), words(shape.partial_words)
+        self.residual, self.addend = words(2, _core.MAX_ROWS, shape.stream_width)
+        self.reordered = words(shape.shuffled * workers * _core.MAX_ROWS * shape.widest_input)
+
+
 class Instance:
-    """Its weights, its KV cache, and the memory that its passes use."""
+    """Its weights, its KV cache, and the memory that its passes use, on every rank."""
 
     def __init__(
         self,
         role: _core.Role,
-        weights: Weights,
+        shards: list[Weights],
         ropes: tuple[Rope, ...],
         kernel: Kernel,
         backend: Backend,
         budget: Budget,
     ) -> None:
-        self.role, self.weights, self.shape, self.budget = role, weights, weights.shape, budget
+        self.role, self.shards, self.shape, self.budget = role, shards, shards[0].shape, budget
         self._kernel, self._backend = kernel, backend
         self.cache = (StateCache if self.shape.recurrent_layers else KvCache)(
-            self.shape, ropes, backend.device, budget.pages
+            self.shape, ropes, backend.devices, budget.pages
         )
-        self._mailboxes = torch.empty(self.shape.mailbox_words, dtype=torch.int32, device=backend.device)
-        self._partials = torch.empty(self.shape.partial_words, dtype=torch.int32, device=backend.device)
-        self._residual = torch.empty(
-            2, _core.MAX_ROWS, self.shape.stream_width, dtype=torch.float32, device=backend.device
-        )
-        words = self.shape.shuffled * backend.workers * _core.MAX_ROWS * self.shape.widest_input
-        self._reordered = torch.empty(words, dtype=torch.int32, device=backend.device)
+        self._scratch = [Scratch(self.shape, backend.workers, device) for device in backend.devices]
         self.partials_are_empty = False  # every launch leaves them so, unless it stalls
 
-    def record(self, positions: int) -> _core.Instance:
-        """Readies the memory for a launch in which no sequence gets longer than `positions`."""
-        self._mailboxes.fill_(-1)
-        if not self.partials_are_empty and positions > _core.PAGE_POSITIONS:
-            self._partials.fill_(-1)
-            self.partials_are_empty = True
-        return _core.Instance(
-            shape=self.shape,
-            weights=self.weights.record(),
-            mailboxes=self._mailboxes.data_ptr(),
-            partials=self._partials.data_ptr(),
-            residual=self._residual.data_ptr(),
-            addend=self._residual[1].data_ptr(),
-            reordered=self._reordered.data_ptr(),
-        )
+    @property
+    def weights(self) -> Weights:
+        """The first rank's."""
+        return self.shards[0]
+
+    def records(self, positions: int) -> list[_core.Instance]:
+        """Readies each rank's memory for a launch in which no sequence gets longer than `positions`."""
+        empties_partials = not self.partials_are_empty and positions > _core.PAGE_POSITIONS
+        for scratch in self._scratch:
+            scratch.mailboxes.fill_(-1)
+            if empties_partials:
+                scratch.partials.fill_(-1)
+        self.partials_are_empty |= empties_partials
+        peers = [scratch.mailboxes.data_ptr() for scratch in self._scratch]
+        return [
+            _core.Instance(
+                shape=self.shape,
+                weights=weights.record(),
+                peers=peers,
+                **{name: tensor.data_ptr() for name, tensor in vars(scratch).items()},
+            )
+            for weights, scratch in zip(self.shards, self._scratch, strict=True)
+        ]
 
     def needs_prefill(self, job: Job) -> bool:
         return self._prefill_end(job) - job.leases[self.role].computed > self._backend.longest_by_rows
@@ -73,17 +88,17 @@ class Instance:
 
     def chunk(
         self, lease: Lease, end: int, dtype: torch.dtype, source: SequenceView | None = None
-    ) -> tuple[PrefillChunk, Page | None]:
+    ) -> tuple[Prefill, Page | None]:
         """Also returns the recurrent state that it will leave. A multi-token head reads the target's `source`."""
         view = self.cache.view(lease, end)
-        chore = _core.Chore(role=self.role, sequence=view.record, target=(source or view).record)
         states = self.cache.fork(lease) if isinstance(self.cache, StateCache) else None
-        if states:
-            chore.state, chore.next_state = (state.address for state in states)
-        start, memory = max(lease.computed, self.shape.first_position), (view, source, states)
-        return PrefillChunk(
-            self.weights, self._kernel, dtype, self.budget.slice_bytes, chore, start, memory
-        ), states and states[1]
+        start, memory, ranks = max(lease.computed, self.shape.first_position), (view, source, states), []
+        for rank, weights in enumerate(self.shards):
+            chore = _core.Chore(role=self.role, sequence=view.records[rank], target=(source or view).records[rank])
+            if states:
+                chore.state, chore.next_state = (state.addresses[rank] for state in states)
+            ranks.append(PrefillChunk(weights, self._kernel, dtype, self.budget.slice_bytes, chore, start, memory))
+        return Prefill(ranks), states and states[1]
 
     def _prefill_end(self, job: Job) -> int:
         """A multi-token head can go only one position further than the target has."""

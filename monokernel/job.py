@@ -32,7 +32,7 @@ class Job:
         self.end = self.prompt_length + self.max_tokens
         self.speculates = self.settings.speculate and self.logits_from is None
         self.leases = {role: Lease() for role in (Role.TARGET, Role.DRAFT)}
-        self.tensors: dict[str, torch.Tensor] = {}  # on the device, from one launch to the next
+        self.tensors: list[dict[str, torch.Tensor]] = []  # on each rank, from one launch to the next
         self.cached = self.launches = 0
         self.attached = False  # whether it has been looked for in the prefix cache
         self.error: Exception | None = None

@@ -31,8 +31,15 @@ def state_pages(shape: _core.Shape) -> int:
 
 
 class Page:
-    def __init__(self, memory: torch.Tensor) -> None:
-        self.memory, self.address = memory, memory.data_ptr()
+    """Each rank has its own part."""
+
+    def __init__(self, nbytes: int, devices: list[torch.device]) -> None:
+        self.parts = [torch.empty(nbytes, dtype=torch.uint8, device=device) for device in devices]
+        self.addresses = [part.data_ptr() for part in self.parts]
+
+    def copy_from(self, other: "Page") -> None:
+        for part, source in zip(self.parts, other.parts, strict=True):
+            part.copy_(source)
 
 
 class Mark(NamedTuple):
@@ -81,19 +88,19 @@ class Lease:
 
 @dataclass(frozen=True)
 class SequenceView:
-    """A sequence as a kernel takes it, with the memory that the record points to."""
+    """A sequence as each rank takes it, with the memory that the records point to."""
 
-    record: _core.Sequence
+    records: list[_core.Sequence]
+    states: list[_core.States]
     memory: object
-    states: _core.States = field(default_factory=_core.States)
 
 
 class KvCache:
     """It is used only in a turn, when no launch is running."""
 
-    def __init__(self, shape: _core.Shape, ropes: tuple[Rope, ...], device: torch.device, capacity: int) -> None:
-        self._shape, self._ropes, self._device, self.capacity = shape, ropes, device, capacity
-        self._turns = torch.empty(0, len(ropes), 2, shape.head_width // 2, dtype=torch.float32, device=device)
+    def __init__(self, shape: _core.Shape, ropes: tuple[Rope, ...], devices: list[torch.device], capacity: int) -> None:
+        self._shape, self._ropes, self._devices, self.capacity = shape, ropes, devices, capacity
+        self._turns = {device: torch.empty(0, dtype=torch.float32, device=device) for device in devices}
         self._live: weakref.WeakSet[Page] = weakref.WeakSet()
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._kept: list[Conversation] = []  # the least recently used first
@@ -129,15 +136,22 @@ class KvCache:
         while len(pages) < pages_for(positions):
             pages.append(self._new_page(lease))
         # The RoPE table is made a page at a time, so that no entry depends on how it grew.
-        if starts := range(len(self._turns), positions, PAGE_POSITIONS):
+        if starts := range(len(self._turns[self._devices[0]]), positions, PAGE_POSITIONS):
             width = self._shape.head_width
             new = [
                 torch.stack([rope.turns(at, at + PAGE_POSITIONS, width) for rope in self._ropes], 1) for at in starts
             ]
-            self._turns = torch.cat([self._turns, torch.cat(new).to(self._device)])
-        table = torch.tensor([page.address for page in pages], dtype=torch.int64, device=self._device)
-        record = _core.Sequence(pages=table.data_ptr(), turns=self._turns.data_ptr())
-        return SequenceView(record, (table, self._turns, [*pages]))
+            added = torch.cat(new)
+            self._turns = {device: torch.cat([old, added.to(device)]) for device, old in self._turns.items()}
+        tables = [
+            torch.tensor([page.addresses[rank] for page in pages], dtype=torch.int64, device=device)
+            for rank, device in enumerate(self._devices)
+        ]
+        records = [
+            _core.Sequence(pages=table.data_ptr(), turns=self._turns[device].data_ptr())
+            for table, device in zip(tables, self._devices, strict=True)
+        ]
+        return SequenceView(records, [_core.States()] * len(records), (tables, self._turns, [*pages]))
 
     def _share(self, tokens: list[int], lease: Lease) -> int:
         """Returns the longest prefix that any conversation has, which recurrent layers may not be able to use."""
@@ -156,7 +170,7 @@ class KvCache:
             del source  # so that evicting it frees its other pages
             if length % PAGE_POSITIONS:
                 original, pages[-1] = pages[-1], self._new_page(lease)
-                pages[-1].memory.copy_(original.memory)
+                pages[-1].copy_from(original)
             self._resume(lease, snapshot)
             lease.pages, lease.computed = pages, length
         return max(shared, default=0)
@@ -192,7 +206,7 @@ class KvCache:
         while True:
             try:
                 if pages <= self.free_pages():
-                    return Page(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
+                    return Page(nbytes, self._devices)
             except torch.OutOfMemoryError:
                 pass  # something else has taken memory that was free at load
             if not self._evict(sparing=lease):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from monokernel import _core
-from monokernel._core import GAP, GAP_LENGTH, Role, Stage
+from monokernel._core import GAP, GAP_LENGTH, Role
 from monokernel.backends.base import Backend, Kernel
 from monokernel.flight import Flight, Reply
 from monokernel.instance import Instance
@@ -24,9 +24,11 @@ class Launcher:
     def __init__(self, instances: list[Instance], kernel: Kernel, backend: Backend, choosable: int) -> None:
         self.max_rows = _core.MAX_ROWS
         self._instances, self._kernel, self._backend, self._choosable = instances, kernel, backend, choosable
-        self._outputs = max(instance.shape.outputs(Stage.HEAD) for instance in instances)
-        self._ballots = torch.empty(_core.BALLOT_WORDS * backend.workers, dtype=torch.int32, device=backend.device)
-        self._logits = torch.empty(_core.MAX_ROWS + 1, self._outputs, dtype=torch.float32, device=backend.device)
+        self._outputs, words = max(one.shape.logit_width for one in instances), _core.BALLOT_WORDS * backend.workers
+        self._ballots = [torch.empty(words * backend.ranks, dtype=torch.int32, device=at) for at in backend.devices]
+        self._logits = [
+            torch.empty(_core.MAX_ROWS + 1, self._outputs, dtype=torch.float32, device=at) for at in backend.devices
+        ]
         sizes = [instance.weights.bytes_per_token for instance in instances]
         # Neighbouring tokens have about half of their experts in common.
         row_cost = backend.row_cost + instances[0].weights.expert_bytes_per_token / sizes[0] / 2
@@ -53,60 +55,66 @@ class Launcher:
     def launch(self, flight: Flight) -> None:
         """No other launch may be running."""
         flight.memory += [self._instances, self._ballots, self._logits, self._experience]
-        yield_word, abort, stalled = flight.addresses()
-        launch = _core.Launch(
-            instances=[
-                instance.record(max(request.end for request in flight.requests)) for instance in self._instances
-            ],
-            workspace=_core.Workspace(
-                ballots=self._ballots.fill_(-1).data_ptr(),
-                abort=abort,
-                stalled=stalled,
-                logits=self._logits.data_ptr(),
-                scores=self._logits[-1].data_ptr(),
-                experience=self._experience.data_ptr(),
-            ),
-            requests=flight.requests,
-            request_count=len(flight.requests),
-            max_rows=self.max_rows,
-            workers=self._backend.workers,
-            timeout_us=int(self._backend.timeout * 1e6),
-            yield_word=yield_word,
-        )
-        flight.start(self._kernel, launch)
+        positions = max(records[0].end for records in flight.requests)
+        instances = [instance.records(positions) for instance in self._instances]
+        ballots = [words.fill_(-1).data_ptr() for words in self._ballots]
+        launches = [
+            _core.Launch(
+                instances=[records[rank] for records in instances],
+                workspace=_core.Workspace(
+                    ballots=ballots[rank],
+                    peer_ballots=ballots,
+                    logits=logits.data_ptr(),
+                    scores=logits[-1].data_ptr(),
+                    experience=self._experience.data_ptr(),
+                    **flight.alarm_fields(rank),
+                ),
+                requests=[records[rank] for records in flight.requests],
+                request_count=len(flight.requests),
+                max_rows=self.max_rows,
+                workers=self._backend.workers,
+                rank=rank,
+                timeout_us=int(self._backend.timeout * 1e6),
+                yield_word=flight.yield_word,
+            )
+            for rank, logits in enumerate(self._logits)
+        ]
+        flight.start(self._kernel, launches)
 
     def board(self, flight: Flight, job: Job, end: int) -> None:
         """The job will run until it has `end` tokens."""
         job.tensors = job.tensors or self._tensors(job)
-        addresses = {name: tensor.data_ptr() for name, tensor in job.tensors.items()}
         leases = {instance: job.leases[instance.role] for instance in self.instances_for(job)}
         # The last token of a reply gets no entries.
         views = [instance.cache.view(lease, end - (job.logits_from is None)) for instance, lease in leases.items()]
-        sampling = self._sampling(job, addresses)
-        job.reply = Reply(flight, len(job.tokens), end, sampling.reply_words)
+        each = [{name: tensor.data_ptr() for name, tensor in tensors.items()} for tensors in job.tensors]
+        job.reply = Reply(flight, len(job.tokens), end, self._sampling(job, {}).reply_words)
         job.unread.append(job.reply)
         flight.memory += [views, job.tensors, job.reply.memory, job.guide, job.routes]
-        request = _core.Request(
-            sequences=[view.record for view in views],
-            states=[view.states for view in views],
-            sampling=sampling,
-            text=addresses["text"],
-            tokens_at=len(job.tensors["text"]) - job.end,
-            length=len(job.tokens),
-            computed=[lease.computed for lease in leases.values()],
-            speculates=job.speculates,
-            stop_tokens=addresses["stop_tokens"],
-            stop_count=len(job.stop_tokens),
-            logits=addresses.get("logits", 0),
-            mask=job.guide.memory.data_ptr() if job.guide else 0,
-            logits_from=job.logits_from or 0,
-            routes=0 if job.routes is None else job.routes.data_ptr(),
-            **job.reply.request_fields(),
-        )
-        flight.requests.append(request)
+        records = [
+            _core.Request(
+                sequences=[view.records[rank] for view in views],
+                states=[view.states[rank] for view in views],
+                sampling=self._sampling(job, addresses),
+                text=addresses["text"],
+                tokens_at=len(job.tensors[0]["text"]) - job.end,
+                length=len(job.tokens),
+                computed=[lease.computed for lease in leases.values()],
+                speculates=job.speculates,
+                stop_tokens=addresses["stop_tokens"],
+                stop_count=len(job.stop_tokens),
+                logits=each[0].get("logits", 0),
+                mask=job.guide.memory.data_ptr() if job.guide else 0,
+                logits_from=job.logits_from or 0,
+                routes=0 if job.routes is None or rank else job.routes.data_ptr(),
+                **job.reply.request_fields(),
+            )
+            for rank, addresses in enumerate(each)
+        ]
+        flight.requests.append(records)
 
-    def _tensors(self, job: Job) -> dict[str, torch.Tensor]:
-        """Made for the job's first launch. The kernel keeps them up to date."""
+    def _tensors(self, job: Job) -> list[dict[str, torch.Tensor]]:
+        """Each rank's, made for the job's first launch. The kernel keeps them up to date."""
         settings, device, gap = job.settings, self._backend.device, [GAP] * GAP_LENGTH
         # The prediction follows the prompt's end, as the reply does, so that the two match from their first token.
         predicted = [*gap, *job.tokens[-GAP_LENGTH:], *job.prediction] if job.prediction and job.speculates else []
@@ -123,10 +131,11 @@ class Launcher:
         tensors = {name: torch.tensor(values, device=device) for name, values in arrays.items()}
         tensors["text"] = torch.empty(len(known) + job.end - len(job.tokens), dtype=torch.int32, device=device)
         tensors["text"][: len(known)] = torch.from_numpy(known)
-        if job.logits_from is not None:
-            size = (job.end - job.logits_from, self._instances[Role.TARGET.value].shape.outputs(Stage.HEAD))
+        others = [{name: one.to(at, copy=True) for name, one in tensors.items()} for at in self._backend.devices[1:]]
+        if job.logits_from is not None:  # every rank writes its share here
+            size = (job.end - job.logits_from, self._instances[Role.TARGET.value].shape.logit_width)
             tensors["logits"] = torch.full(size, torch.nan, dtype=torch.float32, device=device)
-        return tensors
+        return [tensors, *others]
 
     def _sampling(self, job: Job, addresses: dict[str, int]) -> _core.Sampling:
         settings = job.settings

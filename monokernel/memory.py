@@ -39,13 +39,16 @@ def gigabytes(count: float) -> str:
 def divide_memory(
     shapes: list[Shape], limit: int, weight_bytes: int, free: int, backend: Backend, storage: Storage
 ) -> Budget:
-    """`shapes` are the target's and any draft model's, and `limit` is the target's own longest context."""
+    """`shapes` are the target's and any draft model's, and `limit` is the target's own longest context.
+
+    The shapes, the weights and the result are one rank's.
+    """
     shape, wanted = shapes[0], storage.max_context
     if wanted is not None and wanted > limit:
         raise ValueError(f"max_context={wanted} is more than this model's limit of {limit}")
-    available = min(free, storage.max_memory or free)
+    available = min(free, storage.max_memory or free) // backend.local_ranks
     # Chunk edges affect rounding, so they follow from the device and not from what happens to be free.
-    for_prefill = int(PREFILL_SHARE * min(backend.total_memory(), storage.max_memory or 2**63))
+    for_prefill = int(PREFILL_SHARE * min(backend.total_memory(), storage.max_memory or 2**63)) // backend.local_ranks
     slice_bytes = min(LARGEST_SLICE, for_prefill // 4)
     size = backend.prefill_dtype.itemsize
     widest = max(
@@ -60,7 +63,7 @@ def divide_memory(
         chunk //= 2
 
     fixed = weight_bytes + 4 * sum(one.mailbox_words + one.partial_words for one in shapes)
-    fixed += 4 * (MAX_ROWS + 1) * shape.outputs(Stage.HEAD)
+    fixed += 4 * (MAX_ROWS + 1) * shape.logit_width
     fixed += slice_bytes + min(chunk, wanted or limit) * token_bytes
     # A position also has its row of the RoPE table, and a copy of one layer's entries during prefill.
     page = sum(

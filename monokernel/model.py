@@ -29,6 +29,7 @@ from monokernel.options import Options, Settings, check_options, is_integer, rea
 from monokernel.outputs import Chunk, Completion
 from monokernel.parser import TAGS, ReplyForm, ReplyParser
 from monokernel.prompts import Encoder, Prompt, check_ids, encode_prediction, is_chat
+from monokernel.sharding import RANK_COUNTS
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
@@ -47,12 +48,14 @@ def load(
     prefix_cache: bool = True,
     kv_cache: Literal["bf16", "fp8"] = "bf16",
     draft: str | os.PathLike[str] | None = None,
+    tensor_parallel: int = 1,
 ) -> "Model":
     """Loads a Hugging Face checkpoint, from the Hub or from a folder, and readies the kernel for it."""
     choices = [
         ("weights", weights, WEIGHTS),
         ("kv_cache", kv_cache, KV_CACHES),
         ("prefix_cache", prefix_cache, (True, False)),
+        ("tensor_parallel", tensor_parallel, RANK_COUNTS),
     ]
     for name, choice, allowed in choices:
         if choice not in allowed:
@@ -62,7 +65,7 @@ def load(
             raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
     if not isinstance(draft, str | os.PathLike | None):
         raise ValueError(f"draft must be a model's name or folder, not {draft!r}")
-    backend = choose_backend(device)
+    backend = choose_backend(device).with_ranks(int(tensor_parallel), int(tensor_parallel))
     storage = Storage(weights, kv_cache == "fp8", prefix_cache, max_context, max_memory)
     checkpoint = open_checkpoint(name_or_folder, revision)
     return Model(checkpoint, backend, storage, None if draft is None else open_draft(draft, checkpoint))

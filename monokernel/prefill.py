@@ -3,7 +3,6 @@
 Everything between the products is a chore of the kernel's own, in csrc/kernel/prefill.h.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +26,7 @@ class Product:
 
 
 class PrefillChunk:
-    """Some consecutive tokens of one sequence, on their way through the model."""
+    """Some consecutive tokens of one sequence, on their way through one rank's share of the model."""
 
     def __init__(
         self,
@@ -40,62 +39,52 @@ class PrefillChunk:
         memory: object,
     ) -> None:
         """`chore` has the role, the sequences and the states, which lie in `memory`."""
-        self._weights, self._kernel, self._shape, self._common, self._memory = (
+        self.weights, self._kernel, self._shape, self._common, self._memory = (
             weights,
             kernel,
             weights.shape,
             chore,
             memory,
         )
-        self._dtype, self._slice_bytes, self._start, self._device = dtype, slice_bytes, start, weights.embedding.device
+        self._dtype, self._slice_bytes, self._start, self.device = dtype, slice_bytes, start, weights.embedding.device
         for name, value in {
             "shape": self._shape,
             "weights": weights.record(),
             "float32": dtype == torch.float32,
         }.items():
             setattr(chore, name, value)
-        self._forced_routes: torch.Tensor | None = None
-        self._routes: torch.Tensor | None = None
+        self.forced_routes: torch.Tensor | None = None
+        self.routes: torch.Tensor | None = None  # receives the picks
 
-    def fill_cache(
-        self, tokens: list[int], between_layers: Callable[[], None], routes: torch.Tensor | None = None
-    ) -> None:
-        """`routes` receives the experts that are picked: [token][layer][pick]."""
-        self._routes, last = routes, self._shape.layers - 1
+    def begin(self, tokens: list[int]) -> torch.Tensor:
+        """Returns the first layer's normalised input."""
+        self._count = len(tokens)
+        self.residual = self._embed(tokens)
+        return self.norm(None, 0, Stage.QKV)
+
+    def mix(self, x: torch.Tensor, layer: int) -> Product:
+        return (self._recur if self.weights.kinds[layer] == LayerKind.RECURRENT else self._attend)(x, layer)
+
+    def feed_forward(self, x: torch.Tensor, layer: int) -> Product:
+        return (self._experts if self._shape.experts else self._dense)(x, layer)
+
+    def finish(self, x: torch.Tensor) -> None:
+        """Keeps the hidden states if they are wanted. Else `x` is the last layer's input, for its entries."""
+        last = self._shape.layers - 1
         if self._shape.keeps_hidden:
-            self._run_layers(tokens, last + 1, between_layers)
-            self._chore(ChoreKind.KEEP_HIDDEN, 0, residual=self._residual)
-        elif self._weights.kinds[last] == LayerKind.RECURRENT:
-            self._recur(self._run_layers(tokens, last, between_layers), last)
-        else:  # nothing reads what follows the last layer's keys and values
-            self._queries(self._run_layers(tokens, last, between_layers), last)
-        if not self._residual.sum().isfinite():
+            self._chore(ChoreKind.KEEP_HIDDEN, 0, residual=self.residual)
+        elif self.weights.kinds[last] == LayerKind.RECURRENT:
+            self._recur(x, last)
+        else:
+            self._queries(x, last)
+        if not self.residual.sum().isfinite():
             raise KernelError(
                 f"a NaN or an infinity appeared in prefill, from position {self._start} on; check the weights"
             )
 
-    def logits(self, tokens: list[int], forced_routes: torch.Tensor | None = None) -> torch.Tensor:
-        self._forced_routes = forced_routes
-        x = self._run_layers(tokens, self._shape.layers, lambda: None)
-        return self.multiply(x, 0, Stage.HEAD)[:, : self._shape.vocabulary]
-
     def multiply(self, x: torch.Tensor, layer: int, stage: Stage, exact: bool = False) -> torch.Tensor:
-        matrix = self._weights.matrices[self._shape.place(layer, stage)]
+        matrix = self.weights.matrices[self._shape.place(layer, stage)]
         return product(x, matrix, self._unpacker(layer, stage), self._slice_bytes, exact)
-
-    def _run_layers(self, tokens: list[int], layers: int, between_layers: Callable[[], None]) -> torch.Tensor:
-        """Returns the normalised input of the next layer, or of the head."""
-        self._count = len(tokens)
-        self._residual = self._embed(tokens)
-        x = self._norm(None, 0, Stage.QKV)
-        for layer in range(layers):
-            between_layers()
-            mix = self._recur if self._weights.kinds[layer] == LayerKind.RECURRENT else self._attend
-            x = self._norm(mix(x, layer), layer, Stage.GATE_UP)
-            x = self._norm(
-                (self._experts if self._shape.experts else self._feed_forward)(x, layer), layer + 1, Stage.QKV
-            )
-        return x
 
     def _chore(self, kind: ChoreKind, layer: int, source: Product | None = None, **fields: object) -> None:
         """Over the chunk's positions, unless the fields say otherwise."""
@@ -108,10 +97,10 @@ class PrefillChunk:
                 name,
                 value.data_ptr() if isinstance(value, torch.Tensor) else 0 if value is None else value,
             )
-        self._kernel.chore(self._common)
+        self._kernel.chore(self._common, self.weights.rank)
 
     def _empty(self, *size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=self._dtype, device=self._device)
+        return torch.empty(size, dtype=self._dtype, device=self.device)
 
     def _unpacker(self, layer: int, stage: Stage) -> Unpack:
         return lambda first, count, out: self._chore(
@@ -119,20 +108,20 @@ class PrefillChunk:
         )
 
     def _project(self, x: torch.Tensor, layer: int, stage: Stage) -> Product:
-        return Product(self.multiply(x, layer, stage), self._weights.matrices[self._shape.place(layer, stage)].biases)
+        return Product(self.multiply(x, layer, stage), self.weights.matrices[self._shape.place(layer, stage)].biases)
 
     def _embed(self, tokens: list[int]) -> torch.Tensor:
         # A draft model's vocabulary may be the shorter.
-        ids = torch.tensor(tokens, dtype=torch.int32, device=self._device).clamp(max=self._shape.vocabulary - 1)
+        ids = torch.tensor(tokens, dtype=torch.int32, device=self.device).clamp(max=self._shape.vocabulary - 1)
         if not self._shape.fuses:
-            return self._weights.embedding[ids].float().mul_(self._shape.embedding_scale)
+            return self.weights.embedding[ids].float().mul_(self._shape.embedding_scale)
         halves = self._empty(self._count, self._shape.columns(Stage.FUSE))
         self._chore(ChoreKind.FUSE, 0, Product(ids), out=halves)
         return self.multiply(halves, 0, Stage.FUSE).float()
 
-    def _norm(self, addend: Product | None, layer: int, reader: Stage) -> torch.Tensor:
+    def norm(self, addend: Product | None, layer: int, reader: Stage) -> torch.Tensor:
         x = self._empty(self._count, self._shape.stream_width)
-        self._chore(ChoreKind.NORM, layer, addend, stage=reader, out=x, residual=self._residual)
+        self._chore(ChoreKind.NORM, layer, addend, stage=reader, out=x, residual=self.residual)
         return x
 
     def _gate(self, gate_up: Product, count: int, stage: Stage) -> torch.Tensor:
@@ -140,17 +129,17 @@ class PrefillChunk:
         self._chore(ChoreKind.GATE, 0, gate_up, count=count, stage=stage, out=x)
         return x
 
-    def _feed_forward(self, x: torch.Tensor, layer: int) -> Product:
+    def _dense(self, x: torch.Tensor, layer: int) -> Product:
         return self._project(
             self._gate(self._project(x, layer, Stage.GATE_UP), len(x), Stage.GATE_UP), layer, Stage.DOWN
         )
 
     def _experts(self, x: torch.Tensor, layer: int) -> Product:
-        shape, matrices = self._shape, self._weights.matrices
+        shape, matrices = self._shape, self.weights.matrices
         logits = self.multiply(x, layer, Stage.ROUTER, exact=True) + matrices[shape.place(layer, Stage.ROUTER)].biases
-        routing = Routing(logits, shape, None if self._forced_routes is None else self._forced_routes[:, layer])
-        if self._routes is not None:
-            self._routes[:, layer] = routing.picks
+        routing = Routing(logits, shape, None if self.forced_routes is None else self.forced_routes[:, layer])
+        if self.routes is not None:
+            self.routes[:, layer] = routing.picks
 
         def project(pairs: torch.Tensor, stage: Stage) -> torch.Tensor:
             stack = matrices[shape.place(layer, stage)]
@@ -162,12 +151,12 @@ class PrefillChunk:
         )
         total = routing.combine(project(gated, Stage.EXPERT_DOWN))
         if shape.ffn:
-            total.addcmul_(self._feed_forward(x, layer).values, routing.shared_weights)
+            total.addcmul_(self._dense(x, layer).values, routing.shared_weights)
         return Product(total.to(self._dtype))
 
     def _recur(self, x: torch.Tensor, layer: int) -> Product:
         heads, rates = self._project(x, layer, Stage.DELTA_IN), self.multiply(x, layer, Stage.DELTA_RATES, exact=True)
-        values = torch.empty(self._count, self._shape.delta_channels, dtype=torch.float32, device=self._device)
+        values = torch.empty(self._count, self._shape.delta_channels, dtype=torch.float32, device=self.device)
         mixed = self._empty(self._count, self._shape.columns(Stage.DELTA_OUT))
         self._chore(ChoreKind.CONVOLVE, layer, heads, values=values)
         self._chore(ChoreKind.RECUR, layer, Product(rates), values=values)
@@ -185,7 +174,7 @@ class PrefillChunk:
         """Also adds the layer's keys and values to the cache. Returns the heads' gates too, if they have any."""
         shape, qkv = self._shape, self._project(x, layer, Stage.QKV)
         queries = self._heads(self._count, self._count + spare, shape.heads)
-        self._chore(ChoreKind.ROTATE, layer, qkv, out=queries, residual=self._residual)
+        self._chore(ChoreKind.ROTATE, layer, qkv, out=queries, residual=self.residual)
         if not shape.gated_attention or qkv.biases is None:
             return queries, None
         first = (shape.heads + 2 * shape.kv_heads) * shape.head_width
@@ -194,13 +183,13 @@ class PrefillChunk:
 
     def _attend(self, x: torch.Tensor, layer: int) -> Product:
         shape = self._shape
-        window = shape.window * (self._weights.kinds[layer] == LayerKind.WINDOWED)
+        window = shape.window * (self.weights.kinds[layer] == LayerKind.WINDOWED)
         begin = max(self._start + 1 - window if window else 0, shape.first_position)
         length = self._start + self._count - begin
-        spare = padded_length(self._count, self._device) - self._count if self._start == shape.first_position else 0
+        spare = padded_length(self._count, self.device) - self._count if self._start == shape.first_position else 0
         queries, gates = self._queries(x, layer, spare)
         keys, values = (self._heads(length, length + spare, shape.kv_heads) for _ in range(2))
         self._chore(ChoreKind.RECALL, layer, start=begin, count=length, out=keys, values=values)
-        sinks = self._weights.sinks[layer] if shape.sinks else None
+        sinks = self.weights.sinks[layer] if shape.sinks else None
         mixed = attend(queries, keys, values, shape.query_scale, window, sinks)[: self._count].flatten(1)
         return self._project(mixed if gates is None else (mixed * gates).to(self._dtype), layer, Stage.OUTPUT)

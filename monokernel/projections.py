@@ -74,7 +74,7 @@ def _orders(description: Description, shape: Shape) -> dict[Stage, Order]:
     orders: dict[Stage, NDArray[np.integer]] = dict.fromkeys(
         [Stage.FUSE, Stage.OUTPUT, Stage.DELTA_OUT, Stage.DOWN], stream
     )
-    orders |= {Stage.QKV: _qkv(description, shape), Stage.HEAD: np.arange(shape.vocabulary)}
+    orders |= {Stage.QKV: _qkv(description, shape), Stage.HEAD: np.arange(description.head.outputs)}
     orders[Stage.GATE_UP] = _gate_up(np.arange(2 * shape.ffn).reshape(2, -1))
     if shape.recurrent_layers:
         channels = delta_channels(shape)

@@ -18,6 +18,7 @@ class Rope:
     frequencies: torch.Tensor  # of the pairs that turn, which may be only the first few
     scale: float = 1.0
     context: int = 0  # what the scaling extends the model to, where max_position_embeddings need not say so
+    adjacent: bool = False  # whether neighbours turn together, and not the two halves
 
     @classmethod
     def from_config(
@@ -44,8 +45,8 @@ class Rope:
 
     def paired(self, head_dim: int) -> NDArray[np.integer]:
         """A head's elements in the kernel's order, in which the two that turn together are side by side."""
-        turned = 2 * len(self.frequencies)
-        return np.concatenate([np.arange(turned).reshape(2, -1).T.ravel(), np.arange(turned, head_dim)])
+        turned = 0 if self.adjacent else 2 * len(self.frequencies)
+        return np.concatenate([np.arange(turned).reshape(2, turned // 2).T.ravel(), np.arange(turned, head_dim)])
 
     def turns(self, start: int, stop: int, head_width: int) -> torch.Tensor:
         """[position][cos, sin][head_width / 2]. The angles are rounded to float32, as the model was trained."""

@@ -96,7 +96,7 @@ class Scheduler:
                 del self._launcher
             for job in jobs:
                 if job.logits_from is None:
-                    job.tensors = {}
+                    job.tensors = []
                 for lease in job.leases.values():
                     lease.clear()
                 job.bell.put(None)

@@ -19,8 +19,8 @@ LEAST_BRANCH = 64
 
 
 class StateCache(KvCache):
-    def __init__(self, shape: _core.Shape, ropes: tuple[Rope, ...], device: torch.device, capacity: int) -> None:
-        super().__init__(shape, ropes, device, capacity)
+    def __init__(self, shape: _core.Shape, ropes: tuple[Rope, ...], devices: list[torch.device], capacity: int) -> None:
+        super().__init__(shape, ropes, devices, capacity)
         self._states: weakref.WeakSet[Page] = weakref.WeakSet()
 
     @property
@@ -43,23 +43,27 @@ class StateCache(KvCache):
             lease.snapshots[mark.position] = lease.snapshots.get(mark.position) or Snapshot(
                 self._new_state(lease), mark.lasts
             )
-        pending = [
-            _core.Snapshot(state=lease.snapshots[mark.position].state.address, position=mark.position) for mark in ahead
+        pending = {mark.position: lease.snapshots[mark.position].state.addresses for mark in ahead}
+        states = [
+            _core.States(
+                live=live, snapshots=[_core.Snapshot(state=own[rank], position=at) for at, own in pending.items()]
+            )
+            for rank, live in enumerate(state.addresses)
         ]
-        states = _core.States(live=state.address, snapshots=pending)
         return replace(view, states=states, memory=(view.memory, state, [*lease.snapshots.values()]))
 
     def fork(self, lease: Lease) -> tuple[Page, Page]:
         """For prefill, after view(): the lease's state, and room for the next, so that a chunk can be interrupted."""
         state = self._live_state(lease)
         if snapshot := lease.snapshots.get(lease.computed):
-            snapshot.state.memory.copy_(state.memory)
+            snapshot.state.copy_from(state)
         return state, self._new_state(lease)
 
     def _live_state(self, lease: Lease) -> Page:
         if lease.state is None:
             state = self._new_state(lease)
-            state.memory.zero_()
+            for part in state.parts:
+                part.zero_()
             lease.state = state
         return lease.state
 
@@ -74,7 +78,7 @@ class StateCache(KvCache):
     def _resume(self, lease: Lease, snapshot: Snapshot | None) -> None:
         assert snapshot is not None
         state = self._new_state(lease)
-        state.memory.copy_(snapshot.state.memory)
+        state.copy_from(snapshot.state)
         lease.state = state
 
     def _snapshots(self, lease: Lease, related: dict[Conversation, int]) -> dict[int, Snapshot]:

@@ -17,7 +17,7 @@ FEEDS = {Stage.GATE_UP: Stage.DOWN, Stage.EXPERT_GATE_UP: Stage.EXPERT_DOWN}
 
 
 class Weights:
-    """Everything of a model that no launch changes."""
+    """Everything of a rank's share of a model that no launch changes."""
 
     def __init__(
         self,
@@ -25,9 +25,15 @@ class Weights:
         backend: Backend,
         shape: _core.Shape,
         storage: Storage,
+        rank: int = 0,
         target: "Weights | None" = None,
+        neighbour: "Weights | None" = None,
     ) -> None:
-        """Completes `shape` with how the weights are stored. A multi-token head borrows from its `target`."""
+        """Completes `shape` with how the weights are stored.
+
+        A multi-token head borrows from its `target`, and a rank from its `neighbour` on the same device.
+        """
+        self.rank, backend = rank, backend.of_rank(rank)
         description, head = checkpoint.description, shape.place(0, Stage.HEAD)
         self.shape, self.kinds = shape, [layer.kind for layer in description.layers]
         constants = read_constants(checkpoint, shape)
@@ -36,6 +42,8 @@ class Weights:
         if target and shape.fuses:
             self.embedding: torch.Tensor = target.embedding
             self.matrices[head], intakes[head] = target.matrices[target.shape.place(0, Stage.HEAD)], target.head_intake
+        elif neighbour:
+            self.embedding = neighbour.embedding
         else:
             stored = checkpoint.tensors[description.embedding]
             dtype = torch.float16 if stored.dtype == torch.float16 else torch.bfloat16
@@ -49,18 +57,18 @@ class Weights:
                     intake.divisors
                 )
         shape.shuffled = any(matrix.sources is not None for matrix in self.matrices.values())
-        shape.formats = sum({1 << matrix.format.value for matrix in self.matrices.values()})
+        shape.formats |= sum({1 << matrix.format.value for matrix in self.matrices.values()})
         shape.float16_embedding = self.embedding.dtype == torch.float16
 
         self.plan = torch.from_numpy(make_plan(shape, backend.workers, backend.streams_ahead)).to(backend.device)
         records = (self.matrices[at].record() if at in self.matrices else _core.Matrix() for at in range(head + 1))
         constants["matrices"] = torch.frombuffer(bytearray().join(map(bytes, records)), dtype=torch.uint8)
-        self._tables = {name: tensor.contiguous().to(backend.device) for name, tensor in constants.items()}
-        self._tables |= {"plan": self.plan, "embedding": self.embedding}
+        self.tables = {name: tensor.contiguous().to(backend.device) for name, tensor in constants.items()}
+        self.tables |= {"plan": self.plan, "embedding": self.embedding}
 
     @property
     def sinks(self) -> torch.Tensor:
-        return self._tables["sinks"]
+        return self.tables["sinks"]
 
     @property
     def windows(self) -> list[int]:
@@ -78,7 +86,21 @@ class Weights:
         return sum(matrix.nbytes for matrix in dense) + self.expert_bytes_per_token
 
     def record(self) -> _core.Weights:
-        return _core.Weights(**{name: tensor.data_ptr() for name, tensor in self._tables.items()})
+        return _core.Weights(**{name: tensor.data_ptr() for name, tensor in self.tables.items()})
+
+
+def load_ranks(
+    shards: list[Checkpoint],
+    backend: Backend,
+    shape: _core.Shape,
+    storage: Storage,
+    target: list[Weights] | None = None,
+) -> list[Weights]:
+    ranks: list[Weights] = []
+    for rank, checkpoint in enumerate(shards):
+        neighbour = ranks[-1] if rank % backend.local_ranks else None
+        ranks.append(Weights(checkpoint, backend, shape, storage, rank, target[rank] if target else None, neighbour))
+    return ranks
 
 
 def expected_bytes(checkpoint: Checkpoint, storage: Storage) -> int:

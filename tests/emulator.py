@@ -77,10 +77,10 @@ class EmulatedKernel(Kernel):
         quickly = ("-Og", "-DMK_QUICK_BUILD", "-fvisibility-inlines-hidden", "-w")
         self.library = ctypes.CDLL(compiled(source + '#include "library.h"\n', "-shared", *quickly, str(machine)))
 
-    def launch(self, launch):
-        return EmulatedRun(self.library.emulate, launch)
+    def launch(self, *launches):
+        return EmulatedRun(self.library.emulate, b"".join(map(bytes, launches)))
 
-    def chore(self, chore):
+    def chore(self, chore, rank=0):
         EmulatedRun(self.library.emulate_chore, chore).join()
 
 
@@ -92,8 +92,14 @@ class EmulatedBackend(CpuBackend):
 
     def __init__(self, workers=3, architecture="sm_90", **fields):
         self.workers, self.card = workers, replace(CARDS[architecture], multiprocessors=workers, **fields)
+        self._threads = workers
         self.layout = getattr(_core.Layout, self.card.vendor.upper())
         self.prefill_dtype = torch.bfloat16
+
+    def with_ranks(self, ranks, devices):
+        split = super().with_ranks(ranks, devices)
+        split.card = replace(self.card, multiprocessors=split.workers * ranks, local_ranks=ranks)
+        return split
 
     def describe(self):
         return "the emulator"

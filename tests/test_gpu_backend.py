@@ -103,7 +103,7 @@ def pretend(monkeypatch, hip_version, **answers):
 
 def stand_in_kernel():
     backend = choose_backend("auto")
-    return GpuKernel(backend._vendor, SimpleNamespace(cached=True, code=b"code"), backend.card, 0)
+    return GpuKernel(backend._vendors, SimpleNamespace(cached=True, code=b"code"), backend.card)
 
 
 def test_a_card_is_read_from_the_driver(card):

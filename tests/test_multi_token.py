@@ -83,7 +83,7 @@ def test_the_guesses_are_those_of_the_reference(backend, load_on, with_head, len
         if min(lead for _, lead in guesses) < 0.1 or len({first, second, guesses[0][0]} - set(ids)) < 3:
             continue
         model.generate(ids, max_tokens=4, stop_token_ids=[second])
-        rows = model.engine.launcher._logits[1:3, :389].clone()
+        rows = model.engine.launcher._logits[0][1:3, :389].clone()
         expected = model.engine.logits([*ids, first, *(token for token, _ in guesses)], skip=len(ids) - 1)
         assert torch.equal(rows, expected[2:])
         checked += 1

@@ -50,7 +50,7 @@ def held_weights(model, stage):
     target = model.engine.target
     with model.engine.scheduler.turn():
         inputs = torch.eye(target.shape.columns(stage), device=model.device)
-        return target.chunk(Lease(), 1, torch.float32)[0].multiply(inputs, 0, stage).T.cpu()
+        return target.chunk(Lease(), 1, torch.float32)[0].ranks[0].multiply(inputs, 0, stage).T.cpu()
 
 
 def assert_same_weights(model, dense):

@@ -125,6 +125,7 @@ struct SharedExpertSink : Sink {
   const Route& route;
 
   MK_INLINE void take(int row, int output, Quad y, int) const {
+    if (pass.shape().ranks > 1) return void(pass.addend(pass.shape(), row, output) = y * route.shared_weights[row]);
     Quad& residual = pass.residual(row, output);
     residual = madd(y, all(route.shared_weights[row] * pass.shape().residual_scale), residual);
   }
@@ -140,7 +141,15 @@ MK_LARGE void mix_experts(Worker& worker, const Pass<Model>& pass, int layer) {
   project<kExpertGateUp>(worker, pass, layer, ExpertSink<Model>{{}, pass, worker.route(), layer});
   if constexpr (Model::kWidest.ffn > 0)
     if (pass.shape().ffn) project<kDown>(worker, pass, layer, SharedExpertSink<Model>{{}, pass, worker.route()});
-  project_picked(worker, pass, layer, StreamSink<Model>{worker, pass, layer + 1, kQkv});
+  const StreamSink<Model> sink{worker, pass, layer + 1, kQkv};
+  if constexpr (Model::kWidest.ranks > 1) {
+    if (pass.shape().ranks > 1) {
+      const AllReduce<Model> all(worker, pass, layer, kFfnShares);
+      project_picked(worker, pass, layer, all.sink(pass.shape().ffn > 0));
+      return add_shares(all, sink);
+    }
+  }
+  project_picked(worker, pass, layer, sink);
 }
 
 }  // namespace mk

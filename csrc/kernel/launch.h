@@ -1,4 +1,4 @@
-// The one argument of the kernel. The host fills it in; monokernel/_core.pyi mirrors it.
+// The argument of the kernel, for one rank. The host fills it in; monokernel/_core.pyi mirrors it.
 #pragma once
 
 #include "kernel/experience.h"
@@ -34,21 +34,24 @@ struct Weights {
 struct Instance {
   Shape shape;  // of no layers, if the launch has no such model
   Weights weights;
-  u32* mailboxes;  // kEmpty at launch
-  u32* partials;   // the same
-  Quad* residual;  // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
-  Quad* addend;    // the same, for what is yet to be added to it
-  u32* reordered;  // [worker][kMaxRows][Mailboxes::widest_input()], if Shape::shuffled
+  u32* mailboxes;         // kEmpty at launch
+  u32* partials;          // the same
+  Quad* residual;         // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
+  Quad* addend;           // the same, for what is yet to be added to it
+  u32* reordered;         // [worker][kMaxRows][Mailboxes::widest_input()], if Shape::shuffled
+  u32* peers[kMaxRanks];  // every rank's mailboxes
 };
 
 // The first three are kEmpty at launch.
 struct Workspace {
-  u32* ballots;   // [kBallotBoxes][worker][kBallotWords]
-  u32* abort;     // set by the first wait that is given up
-  u32* stalled;   // the earliest place at which one was
-  float* logits;  // [kMaxRows][outputs(kHead)]
-  float* scores;  // [outputs(kHead)]: the row being sampled, after the penalties and the temperature
-  Experience* experience;
+  u32* ballots;            // [kBallotBoxes][rank][worker][kBallotWords]
+  u32* abort;              // the first of four words, set by the first wait that is given up
+  u32* stalled;            // the earliest place at which one was
+  float* logits;           // [kMaxRows][logit_width()]
+  float* scores;           // [logit_width()]: the row being sampled, after the penalties and the temperature
+  Experience* experience;  // the same for all ranks
+  u32* peer_ballots[kMaxRanks];
+  u32* peer_aborts[kMaxRanks];
 };
 
 struct Sequence {
@@ -81,8 +84,8 @@ struct Sampling {
   float frequency_penalty;
   int choosable;        // ids from here on are padding
   int logprobs;         // how many of the likeliest tokens to report beside the chosen one; -1 reports nothing
-  u32* occurrences;     // [outputs(kHead)]: the count in the reply, | kInPrompt. Null if there is no penalty
-  const float* biases;  // [outputs(kHead)], or null
+  u32* occurrences;     // [logit_width()]: the count in the reply, | kInPrompt. Null if there is no penalty
+  const float* biases;  // [logit_width()], or null
 
   // The token, then its log probability and the likeliest (token, log probability) pairs if they are wanted.
   MK_INLINE int reply_words() const { return logprobs < 0 ? 1 : 2 + 2 * logprobs; }
@@ -104,7 +107,7 @@ struct Request {
   bool speculates;
   const int* stop_tokens;
   int stop_count;
-  float* logits;  // if set, receives [position - logits_from][outputs(kHead)], and nothing is sampled
+  float* logits;  // if set, receives [position - logits_from][logit_width()], and nothing is sampled
   int logits_from;
   u32* routes;  // if set, receives the experts that were picked: [position][layer][pick]
 
@@ -123,7 +126,8 @@ struct Launch {
   Request requests[kMaxRequests];
   int request_count;
   int max_rows;  // in a pass, unless there are more requests
-  int workers;
+  int workers;   // of this rank
+  int rank;
   u32 timeout_us;    // for any one wait
   const u32* yield;  // host memory. Anything but kEmpty ends the launch after the current step
 };

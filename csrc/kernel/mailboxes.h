@@ -7,9 +7,10 @@ namespace mk {
 
 // What a layer's stages exchange: bf16 pairs, unless it says otherwise.
 enum Box : int {
-  kMixerStream,  // the residual stream times the norm's gain, then each tile's sum of squares in float32
-  kHeads,        // float32 in a recurrent layer, whose norm can magnify their rounding
-  kRates,        // float32
+  kMixerStream,    // the residual stream times the norm's gain, then each tile's sum of squares in float32
+  kClosingShares,  // float32 [rank][output], of the lanes' streams or logits. Only the layer after the last has it
+  kHeads,          // float32 in a recurrent layer, whose norm can magnify their rounding
+  kRates,          // float32
   kMixed,
   kMixerSquares,  // float32, of each tile that is to be normalised before it is added
   kFfnStream,
@@ -17,7 +18,9 @@ enum Box : int {
   kActivations,
   kPickedActivations,  // [pick][columns(kExpertDown)]
   kFfnSquares,
-  kHalves,  // of a multi-token head's input
+  kHalves,       // of a multi-token head's input
+  kMixerShares,  // float32 [rank][output]: partial sums, which each rank writes
+  kFfnShares,
   kBoxes,
 };
 
@@ -33,13 +36,14 @@ MK_INLINE constexpr Box box_of(Stage reader) {
 class Mailboxes {
  public:
   MK_INLINE constexpr Mailboxes(const Shape& shape, u32* both_sets = nullptr, int pass = 0)
-      : words_(both_sets), set_(pass & 1), layers_(shape.layers), layer_words_(0), sizes_{} {
+      : words_(both_sets), set_(pass & 1), layers_(shape.layers), layer_words_(0), closing_words_(0), sizes_{} {
     MK_UNROLL
     for (int box = 0; box < kBoxes; ++box) layer_words_ += sizes_[box] = round_up(words(shape, Box(box)), kLineWords);
+    if (shape.lane_head != kOwnLane) closing_words_ = round_up(shape.ranks * closing_width(shape), kLineWords);
   }
 
   MK_INLINE constexpr int set() const { return set_; }
-  MK_INLINE constexpr int row_words() const { return start(layers_, kHeads); }
+  MK_INLINE constexpr int row_words() const { return start(layers_, kHeads) + closing_words_; }
   MK_INLINE constexpr u64 total_words() const { return 2 * u64(kMaxRows) * row_words(); }
   MK_INLINE u32* row(int index) const { return words_ + u64(set_ * kMaxRows + index) * row_words(); }
   MK_INLINE u32* box(int index, int layer, Box box) const { return row(index) + start(layer, box); }
@@ -49,6 +53,10 @@ class Mailboxes {
     return box(index, stage == kHead ? layers_ : layer, box_of(stage));
   }
   static MK_INLINE constexpr int squares_at(const Shape& shape) { return shape.stream_width() / 2; }
+
+  static MK_INLINE constexpr int closing_width(const Shape& shape) {
+    return shape.lane_head == kJoinedLanes ? shape.outputs(kHead) : shape.stream_width();
+  }
 
   // In words, of those that a shuffled matrix can read.
   static MK_INLINE constexpr int widest_input(const Shape& shape) {
@@ -78,7 +86,12 @@ class Mailboxes {
         return columns(kFuse) / 2;
       case kMixerSquares:
       case kFfnSquares:
-        return shape.post_norms ? shape.tiles(kOutput) : 0;
+        return shape.post_norms || shape.lane_head == kAveragedLanes ? shape.tiles(kOutput) : 0;
+      case kMixerShares:
+      case kFfnShares:
+        return shape.ranks > 1 ? shape.ranks * shape.stream_width() : 0;
+      case kClosingShares:
+        return 0;
       default:
         return squares_at(shape) + shape.tiles(kOutput);
     }
@@ -95,6 +108,7 @@ class Mailboxes {
   int set_;
   int layers_;
   int layer_words_;
+  int closing_words_;
   int sizes_[kBoxes];
 };
 

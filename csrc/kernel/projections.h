@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernel/embedding.h"
-#include "kernel/schedule.h"
+#include "kernel/ranks.h"
 
 namespace mk {
 
@@ -87,10 +87,11 @@ struct StreamSink {
 
 struct LogitSink : Sink {
   Worker& worker;
+  int first;
 
   MK_INLINE void take(int row, int output, Quad logits, int) const {
     if (!is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
-    if (float* to = worker.schedule().rows[row].logits) store4(to + output, bit_cast<Words>(logits));
+    if (float* to = worker.schedule().rows[row].logits) store4(to + first + output, bit_cast<Words>(logits));
   }
 };
 
@@ -126,9 +127,8 @@ MK_INLINE void embed(Worker& worker, const Pass<Model>& pass) {
 }
 
 // A norm after the product costs one more exchange, among the stream's owners.
-template <class Model>
-MK_LARGE void add_normalised(Worker& worker, const Pass<Model>& pass, int layer, Box box,
-                             const StreamSink<Model>& sink) {
+template <class Model, class Next>
+MK_LARGE void add_normalised(Worker& worker, const Pass<Model>& pass, int layer, Box box, const Next& sink) {
   const Shape shape = pass.shape();
   float* scales = worker.row_scales();
   if (pass.span(kOutput).count == 0) return;
@@ -155,11 +155,55 @@ MK_LARGE void add_normalised(Worker& worker, const Pass<Model>& pass, int layer,
   });
 }
 
-// kOutput or kDown.
+// After the last layer, makes one stream of the lanes' for the head.
+template <class Model>
+MK_INLINE void merge_lanes(Worker& worker, const Pass<Model>& pass, const AllReduce<Model>& last) {
+  const Shape shape = pass.shape();
+  const Span tiles = pass.span(kOutput);
+  const Shares<Model> lanes{worker, pass, shape.layers, kClosingShares, shape.stream_width()};
+  const auto own = [&](int row, int output) { return pass.residual(row, output) + last.sum(row, output); };
+  if (shape.lane_head == kAveragedLanes) {
+    worker.produce(tiles, pass.rows, AddendSink<Model>{{}, pass, shape.layers - 1, kFfnSquares}, own);
+    add_normalised(worker, pass, shape.layers - 1, kFfnSquares, PushSink<Model>{lanes});
+  } else {
+    worker.produce(tiles, pass.rows, PushSink<Model>{lanes}, own);
+  }
+  worker.produce(tiles, pass.rows, StreamSink<Model>{worker, pass, shape.layers, kQkv, true},
+                 [&](int row, int output) { return lanes.sum(row, output); });
+}
+
+// The second half of an all-reduce.
+template <class Model>
+MK_LARGE void add_shares(const AllReduce<Model>& all, const StreamSink<Model>& sink) {
+  Worker& worker = sink.worker;
+  const Pass<Model>& pass = sink.pass;
+  const auto sum = [&](int row, int output) { return all.sum(row, output); };
+  if constexpr (Model::kWidest.lane_head != kOwnLane) {
+    const bool merges = pass.shape().lane_head == kSummedLanes || pass.shape().lane_head == kAveragedLanes;
+    if (merges && sink.layer == pass.shape().layers) return merge_lanes(worker, pass, all);
+  }
+  if constexpr (Model::kWidest.post_norms) {
+    if (pass.shape().post_norms) {
+      const Box box = all.shares.box == kFfnShares ? kFfnSquares : kMixerSquares;
+      worker.produce(pass.span(kOutput), pass.rows, AddendSink<Model>{{}, pass, all.shares.layer, box}, sum);
+      return add_normalised(worker, pass, all.shares.layer, box, sink);
+    }
+  }
+  worker.produce(pass.span(kOutput), pass.rows, sink, sum);
+}
+
+// kOutput, kDeltaOut or kDown.
 template <Stage kStage, class Model>
 MK_INLINE void project_into_stream(Worker& worker, const Pass<Model>& pass, int layer) {
   const StreamSink<Model> sink{worker, pass, layer + (kStage == kDown), kStage == kDown ? kQkv : kGateUp};
-  if constexpr (Model::kWidest.post_norms) {
+  if constexpr (Model::kWidest.ranks > 1) {
+    if (pass.shape().ranks > 1) {
+      const AllReduce<Model> all(worker, pass, layer, kStage == kDown ? kFfnShares : kMixerShares);
+      project<kStage>(worker, pass, layer, all.sink());
+      return add_shares(all, sink);
+    }
+  }
+  if constexpr (Model::kWidest.post_norms && kStage != kDeltaOut) {
     if (pass.shape().post_norms) {
       constexpr Box kBox = kStage == kDown ? kFfnSquares : kMixerSquares;
       project<kStage>(worker, pass, layer, AddendSink<Model>{{}, pass, layer, kBox});
@@ -172,7 +216,17 @@ MK_INLINE void project_into_stream(Worker& worker, const Pass<Model>& pass, int 
 // Only the worker that computes a logit reads it again.
 template <class Model>
 MK_INLINE void project_head(Worker& worker, const Pass<Model>& pass) {
-  project<kHead>(worker, pass, 0, LogitSink{{}, worker});
+  const LogitSink sink{{}, worker, pass.shape().first_logit(worker.launch.rank)};
+  if constexpr (Model::kWidest.lane_head == kJoinedLanes) {
+    if (pass.shape().lane_head == kJoinedLanes) {
+      const Shares<Model> lanes{worker, pass, pass.shape().layers, kClosingShares, pass.shape().outputs(kHead)};
+      project<kHead>(worker, pass, 0, PushSink<Model>{lanes, 1});
+      if (worker.launch.rank == 0)
+        worker.produce(pass.span(kHead), pass.rows, sink, [&](int row, int output) { return lanes.sum(row, output); });
+      return worker.synchronize();
+    }
+  }
+  project<kHead>(worker, pass, 0, sink);
   worker.synchronize();
 }
 

@@ -178,7 +178,7 @@ MK_LARGE void mix_recurrently(Worker& worker, const Pass<Model>& pass, int layer
   MK_KEEP_LOOP
   for (u32 item = workers - 1 - worker.index; item < worker.schedule().run_count * heads; item += workers)
     DeltaTask<Model>(worker, pass, opaque(layer), worker.schedule().runs[item / heads], item % heads).run();
-  project<kDeltaOut>(worker, pass, layer, StreamSink<Model>{worker, pass, layer, kGateUp});
+  project_into_stream<kDeltaOut>(worker, pass, layer);
 }
 
 }  // namespace mk

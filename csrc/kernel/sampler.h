@@ -125,8 +125,11 @@ MK_INLINE Quad masked(const Logits& logits, int token, Quad scores) {
 MK_INLINE Logits logits_of(Worker& worker, const auto& model, int row) {
   const Run& run = worker.schedule().run_of(row);
   const Sampling& sampling = worker.launch.requests[run.request].sampling;
-  return {sampling, worker.schedule().rows[row].logits, model.span(kHead),
-          lesser(sampling.choosable, model.shape().vocabulary), run.position(row)};
+  Span span = model.span(kHead);
+  span.first += model.shape().first_logit(rank(worker)) / kTileOutputs;
+  if (rank(worker) >= model.shape().head_ranks()) span.count = 0;
+  return {sampling, worker.schedule().rows[row].logits, span, lesser(sampling.choosable, model.shape().vocabulary),
+          run.position(row)};
 }
 
 MK_INLINE Quad penalised(const Sampling& sampling, int token, Quad scores) {

@@ -91,7 +91,7 @@ struct Schedule {
   // Adds a request's next rows. Those at `sampled_from` or later are followed by a token that is to be sampled.
   MK_INLINE void add_run(const Launch& launch, Role role, int index, int count, int sampled_from) {
     const Request& request = launch.requests[index];
-    const int start = seats[index].computed[role], outputs = launch.instances[role].shape.outputs(kHead);
+    const int start = seats[index].computed[role], outputs = launch.instances[role].shape.logit_width();
     const int wanted_from = request.logits ? request.logits_from : sampled_from;
     const bool wanted = start + count > wanted_from;
     runs[run_count] = {request.sequences[role], index, row_count, count, start, wanted && !request.logits};

@@ -39,6 +39,17 @@ enum LayerKind : u32 { kFull, kWindowed, kRecurrent };
 enum Role : int { kTarget, kDraft };
 constexpr int kRoles = 2;
 
+constexpr int kMaxRanks = 8;
+
+// What the LM head of a model with lanes reads. Every other model's ranks have one stream, and read their own.
+enum LaneHead : int {
+  kOwnLane,
+  kSummedLanes,    // before the last norm
+  kAveragedLanes,  // after it
+  kJoinedLanes,    // each rank has its lane's columns of the head, and not its share of the vocabulary
+};
+
+// One rank's share of a model, but for `vocabulary`.
 struct Shape {
   int layers;
   int hidden;
@@ -59,6 +70,13 @@ struct Shape {
   int delta_heads;
   int delta_key_dim;
   int delta_value_dim;
+
+  int ranks = 1;
+  int delay;          // see ranks.h
+  bool apart_early;   // lanes exchange nothing in the first `delay` layers
+  bool apart_late;    // or in the rest
+  float apart_scale;  // of a lane's own product, in such a layer
+  int lane_head;      // a LaneHead
 
   float norm_epsilon;
   float query_scale;
@@ -116,10 +134,14 @@ struct Shape {
                        : stage == kRouter       ? experts + (ffn > 0)
                        : stage == kGateUp       ? 2 * columns(kDown)
                        : stage == kExpertGateUp ? 2 * columns(kExpertDown)
-                       : stage == kHead         ? vocabulary
+                       : stage == kHead         ? ceil_div(vocabulary, head_ranks())
                                                 : stream_width();
     return round_up(needed, kTileOutputs);
   }
+  MK_INLINE constexpr int head_ranks() const { return lane_head == kJoinedLanes ? 1 : greater(ranks, 1); }
+  // Every rank's arrays over the vocabulary are this wide, though it uses only its share.
+  MK_INLINE constexpr int logit_width() const { return head_ranks() * outputs(kHead); }
+  MK_INLINE constexpr int first_logit(int rank) const { return head_ranks() > 1 ? rank * outputs(kHead) : 0; }
   MK_INLINE constexpr int tiles(Stage stage) const { return outputs(stage) / kTileOutputs; }
 
   // Places number the model's stages in the order they run. The head and the vote follow the last layer.

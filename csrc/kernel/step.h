@@ -75,7 +75,7 @@ MK_INLINE void step(Worker& worker) {
 MK_INLINE void run_requests(Worker& worker) {
   take_seats(worker);
   while (worker.schedule().live && worker.agreed == kFine) step(worker);
-  worker.watchdog.testify();
+  worker.watchdog.testify(ranks(worker));
   amend(worker, [&](Schedule& schedule) {
     // After a stall, another worker may not have read it yet.
     if (speaks(worker) && !worker.failing()) *worker.launch.workspace.experience = schedule.experience;

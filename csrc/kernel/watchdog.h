@@ -23,8 +23,11 @@ class Watchdog {
   MK_INLINE bool gave_up() const { return gave_up_at_ != kEmpty; }
 
   // Tells the host where this thread gave up, if it did.
-  MK_INLINE void testify() const {
-    if (gave_up()) lower_to(launch_.workspace.stalled, gave_up_at_);
+  // The other ranks hear of it only now, which is soon, since no wait has held the thread up since.
+  MK_INLINE void testify(int ranks = 1) const {
+    if (!gave_up()) return;
+    lower_to(launch_.workspace.stalled, gave_up_at_);
+    for (int rank = 0; ranks > 1 && rank < ranks; ++rank) post_peer4(launch_.workspace.peer_aborts[rank], {});
   }
 
   // With kHeedAbort false, only this thread's own timeout ends the wait.
@@ -45,14 +48,14 @@ class Watchdog {
   }
 
   // Polls the vectors side by side until no word is empty. One that starts out filled is left as it is.
-  template <int N, class Address>
+  template <bool kFromPeers = false, int N, class Address>
   MK_INLINE void receive(Words (&vectors)[N], Address address) {
     wait([&] {
       u32 any = 0;
       MK_UNROLL
       for (int i = 0; i < N; ++i) {
         const u32 word = largest(vectors[i]);
-        if (word == kEmpty) vectors[i] = peek4(address(i));
+        if (word == kEmpty) vectors[i] = kFromPeers ? peek_peer4(address(i)) : peek4(address(i));
         any = greater(any, word);
       }
       return any != kEmpty;

@@ -60,7 +60,9 @@ struct Finish {
   // RMSNorm's 1/rms is a scalar, so it is applied after the product and costs no exchange.
   MK_INLINE Quad apply(const Shape& shape, Stage stage, Quad sum, Quad outliers, float squares) const {
     Quad y = madd(sum, scale, outliers * (1 / kInputScale));
-    if (reads_stream(stage)) y = y * inverse_root(madd(squares, 1.f / shape.hidden, shape.norm_epsilon));
+    const bool is_normalised = stage == kHead && shape.lane_head == kAveragedLanes;
+    if (reads_stream(stage) && !is_normalised)
+      y = y * inverse_root(madd(squares, 1.f / shape.hidden, shape.norm_epsilon));
     return shape.biased ? y + bias : y;
   }
 };

@@ -1,7 +1,8 @@
 """What the engine needs from a device."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from copy import copy
+from typing import Protocol, Self
 
 import torch
 
@@ -15,6 +16,20 @@ class Run(Protocol):
     def join(self) -> None: ...
 
 
+class Runs:
+    """Of several ranks, which end together."""
+
+    def __init__(self, each: list[Run]) -> None:
+        self.each = each
+
+    def finished(self) -> bool:
+        return all(run.finished() for run in self.each)
+
+    def join(self) -> None:
+        for run in self.each:
+            run.join()
+
+
 class Kernel(ABC):
     """The kernel for one model and its draft model. Both kinds of launch run in order with PyTorch's own work."""
 
@@ -22,10 +37,11 @@ class Kernel(ABC):
     is_new = False
 
     @abstractmethod
-    def launch(self, launch: _core.Launch) -> Run: ...
+    def launch(self, *launches: _core.Launch) -> Run:
+        """One for each rank."""
 
     @abstractmethod
-    def chore(self, chore: _core.Chore) -> None: ...
+    def chore(self, chore: _core.Chore, rank: int = 0) -> None: ...
 
     def approve(self) -> None:
         self.is_new = False
@@ -42,9 +58,11 @@ class Arena(Protocol):
 
 
 class Backend(ABC):
-    device: torch.device
+    device: torch.device  # the first rank's
+    ranks = 1
+    local_ranks = 1  # on each device
     layout: _core.Layout
-    workers: int
+    workers: int  # of each rank
     streams_ahead: bool  # whether workers fetch weights while they wait for activations
     wakes_host: bool  # whether a launch wakes the host for each token; if not, the host polls
     timeout: float  # seconds, for any one wait in the kernel
@@ -52,6 +70,21 @@ class Backend(ABC):
     prefill_dtype: torch.dtype
     longest_by_rows: int  # more new prompt tokens than this go through prefill, and fewer through the kernel as rows
     longest_chunk: int  # of prefill, where memory allows
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Of each rank."""
+        return [self.device] * self.ranks
+
+    def of_rank(self, rank: int) -> Self:
+        """For putting that rank's weights in place."""
+        own = copy(self)
+        own.device = self.devices[rank]
+        return own
+
+    @abstractmethod
+    def with_ranks(self, ranks: int, devices: int) -> Self:
+        """Ranks that share a device each get an equal share of its workers."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -66,7 +99,8 @@ class Backend(ABC):
     def total_memory(self) -> int: ...
 
     @abstractmethod
-    def free_memory(self) -> int: ...
+    def free_memory(self) -> int:
+        """Of the device that has the least."""
 
     @abstractmethod
     def arena(self, most_bytes: int) -> Arena: ...

@@ -2,12 +2,14 @@
 
 import mmap
 from contextlib import suppress
+from copy import copy
+from typing import Self
 
 import psutil
 import torch
 
 from monokernel import _core
-from monokernel.backends.base import Backend, Kernel
+from monokernel.backends.base import Backend, Kernel, Runs
 
 MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
 
@@ -33,10 +35,10 @@ class CpuKernel(Kernel):
     def __init__(self, target: str, threads: int) -> None:
         self._target, self._threads = target, threads
 
-    def launch(self, launch: _core.Launch) -> _core.CpuRun:
-        return _core.CpuRun(launch, self._target)
+    def launch(self, *launches: _core.Launch) -> Runs:
+        return Runs([_core.CpuRun(launch, self._target) for launch in launches])
 
-    def chore(self, chore: _core.Chore) -> None:
+    def chore(self, chore: _core.Chore, rank: int = 0) -> None:
         _core.run_cpu_chore(chore, self._target, self._threads)
 
 
@@ -51,13 +53,18 @@ class CpuBackend(Backend):
     longest_chunk = 2048
 
     def __init__(self, workers: int | None = None, target: str | None = None) -> None:
-        self.workers = workers or torch.get_num_threads()
+        self.workers = self._threads = workers or torch.get_num_threads()
         self.target = target or _core.cpu_targets()[0]
         # Without an instruction for it, PyTorch multiplies bf16 several times slower than float32.
         self.prefill_dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
+    def with_ranks(self, ranks: int, devices: int) -> Self:
+        split = copy(self)
+        split.ranks, split.local_ranks, split.workers = ranks, ranks, max(self._threads // ranks, 1)
+        return split
+
     def describe(self) -> str:
-        return f"CPU, {self.workers} threads, {self.target}"
+        return f"CPU, {self.workers * self.ranks} threads, {self.target}" + f", {self.ranks} ranks" * (self.ranks > 1)
 
     def attention_splits(self, kv_heads: int) -> int:
         """The same for any number of threads, so that their number changes no logit."""
@@ -79,4 +86,4 @@ class CpuBackend(Backend):
         return torch.empty(count, dtype=torch.int32)
 
     def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> CpuKernel:
-        return CpuKernel(self.target, self.workers)
+        return CpuKernel(self.target, self._threads)

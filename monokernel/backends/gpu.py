@@ -5,12 +5,15 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from copy import copy
+from dataclasses import replace
+from itertools import permutations
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from monokernel import _core
-from monokernel.backends.base import Backend, Kernel
+from monokernel.backends.base import Backend, Kernel, Runs
 from monokernel.backends.compiler import Binary, Compiler
 from monokernel.backends.gpu_source import BLOCK_THREADS, CREW_BLOCKS, CREW_THREADS, Card, kernel_source
 from monokernel.errors import DeviceError, one_line
@@ -31,6 +34,9 @@ class Vendor(ABC):
 
     compiler: Compiler
     card: Card
+
+    @abstractmethod
+    def __init__(self, index: int) -> None: ...
 
     @abstractmethod
     def current(self) -> AbstractContextManager[Any]: ...
@@ -77,38 +83,44 @@ class GpuRun:
 
 
 class GpuKernel(Kernel):
-    def __init__(self, vendor: Vendor, binary: Binary, card: Card, index: int) -> None:
+    def __init__(self, vendors: dict[int, Vendor], binary: Binary, card: Card) -> None:
+        """`vendors` has each device's, by its index."""
         self.is_new = not binary.cached
-        self._vendor, self._binary, self._card, self._index = vendor, binary, card, index
-        with vendor.current():
-            module = vendor.load(binary.code)
-            weakref.finalize(self, _unload, vendor, module).atexit = False
-            self._step = vendor.function(module, b"monokernel", card.shared_bytes)
-            self._chore = vendor.function(module, b"monokernel_chore", 0)
+        self._vendors, self._binary, self._card = vendors, binary, card
+        self._steps, self._chores = {}, {}
+        for index, vendor in vendors.items():
+            with vendor.current():
+                module = vendor.load(binary.code)
+                weakref.finalize(self, _unload, vendor, module).atexit = False
+                self._steps[index] = vendor.function(module, b"monokernel", card.shared_bytes)
+                self._chores[index] = vendor.function(module, b"monokernel_chore", 0)
 
-    def launch(self, launch: _core.Launch) -> GpuRun:
-        card = self._card
-        self._start(
-            self._step,
-            Geometry(card.multiprocessors, BLOCK_THREADS[card.vendor], card.shared_bytes, True),
-            bytes(launch),
-        )
-        return GpuRun(torch.cuda.current_stream(self._index))
+    def launch(self, *launches: _core.Launch) -> Runs:
+        card, streams = self._card, {index: torch.cuda.current_stream(index) for index in self._vendors}
+        geometry = Geometry(card.blocks, BLOCK_THREADS[card.vendor], card.shared_bytes, cooperative=True)
+        if len(streams) > 1:  # every mailbox is empty before any rank can write to it
+            for emptied in [*map(GpuRun, streams.values())]:
+                emptied.join()
+        for place, index in enumerate(streams):
+            own = launches[place * card.local_ranks :][: card.local_ranks]
+            self._start(index, self._steps[index], geometry, b"".join(map(bytes, own)))
+        return Runs([*map(GpuRun, streams.values())])
 
-    def chore(self, chore: _core.Chore) -> None:
-        self._start(self._chore, Geometry(CREW_BLOCKS * self._card.multiprocessors, CREW_THREADS), bytes(chore))
+    def chore(self, chore: _core.Chore, rank: int = 0) -> None:
+        index = [*self._vendors][rank // self._card.local_ranks]
+        geometry = Geometry(CREW_BLOCKS * self._card.multiprocessors, CREW_THREADS)
+        self._start(index, self._chores[index], geometry, bytes(chore))
 
     def approve(self) -> None:
         """Only a kernel that has passed its check is cached."""
         super().approve()
         self._binary.save()
 
-    def _start(self, function: Any, geometry: Geometry, record: bytes) -> None:
-        argument = ctypes.create_string_buffer(record)
+    def _start(self, index: int, function: Any, geometry: Geometry, record: bytes) -> None:
+        argument, vendor = ctypes.create_string_buffer(record), self._vendors[index]
         arguments = ctypes.c_void_p(ctypes.addressof(argument))  # an array of one pointer
-        with self._vendor.current():
-            stream = torch.cuda.current_stream(self._index).cuda_stream
-            self._vendor.launch(function, geometry, stream, ctypes.addressof(arguments))
+        with vendor.current():
+            vendor.launch(function, geometry, torch.cuda.current_stream(index).cuda_stream, ctypes.addressof(arguments))
 
 
 class GpuBackend(Backend):
@@ -123,26 +135,53 @@ class GpuBackend(Backend):
     def __init__(self, vendor: Vendor, index: int, **limits: Any) -> None:
         """`limits` lower fields of the Card, to run as a lesser card would."""
         self.device = torch.device("cuda", index)
-        self._vendor, self.card = vendor, vendor.card.limited(**limits)
+        self._vendors, self.card = {index: vendor}, vendor.card.limited(**limits)
         self.layout = getattr(_core.Layout, self.card.vendor.upper())
-        self.workers = self.card.multiprocessors
+        self.workers = self.card.workers
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [torch.device("cuda", index) for index in self._vendors for _ in range(self.local_ranks)]
+
+    def with_ranks(self, ranks: int, devices: int) -> Self:
+        """The devices are this one and those after it."""
+        first, found = self.device.index, torch.cuda.device_count() - self.device.index
+        if devices > found:
+            raise DeviceError(
+                f"tensor_parallel={devices} needs that many GPUs from {self.device} on, and PyTorch finds {found}; "
+                f"tensor_parallel={2 ** (found.bit_length() - 1)} works"
+            )
+        split, own = copy(self), self._vendors[first]
+        split._vendors = {
+            index: self._vendors.get(index) or type(own)(index) for index in range(first, first + devices)
+        }
+        split.ranks, split.local_ranks = ranks, ranks // devices
+        split.card = replace(self.card, local_ranks=split.local_ranks)
+        split.workers = split.card.workers
+        _connect(split._vendors)
+        return split
 
     def describe(self) -> str:
-        return f"{self.card.name}, {self.card.architecture}, {self.workers} multiprocessors"
+        cards, ranks = len(self._vendors), f", {self.ranks} ranks" * (self.ranks > 1)
+        name = f"{cards} x " * (cards > 1) + self.card.name
+        return f"{name}, {self.card.architecture}, {self.card.blocks} multiprocessors{ranks}"
 
     def attention_splits(self, kv_heads: int) -> int:
         return self.card.attention_splits(kv_heads)
 
     def synchronize(self) -> None:
         with _device_errors():
-            torch.cuda.synchronize(self.device)
+            for index in self._vendors:
+                torch.cuda.synchronize(index)
 
     def total_memory(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory)
 
     def free_memory(self) -> int:
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + cached
+        return min(
+            torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+            for index in self._vendors
+        )
 
     def arena(self, most_bytes: int) -> StagingArena:
         return StagingArena(self.device)
@@ -151,8 +190,21 @@ class GpuBackend(Backend):
         return torch.empty(count, dtype=torch.int32, pin_memory=True)
 
     def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> GpuKernel:
-        binary = Binary(self._vendor.compiler, kernel_source(shapes, plans, self.card), self.card.architecture)
-        return GpuKernel(self._vendor, binary, self.card, self.device.index)
+        compiler = self._vendors[self.device.index].compiler
+        binary = Binary(compiler, kernel_source(shapes, plans, self.card), self.card.architecture)
+        return GpuKernel(self._vendors, binary, self.card)
+
+
+def _connect(vendors: dict[int, Vendor]) -> None:
+    pairs = sorted(permutations(vendors, 2), key=max)
+    for one, other in pairs:
+        alike = vendors[one].card == vendors[other].card
+        if not (alike and torch.cuda.can_device_access_peer(one, other)):
+            working = 2 ** ((max(one, other) - min(vendors)).bit_length() - 1)
+            fault = "cannot reach each other's memory (no peer access)" if alike else "are different cards"
+            raise DeviceError(f"cuda:{one} and cuda:{other} {fault}; tensor_parallel={working} works")
+    for one, other in pairs:
+        torch.zeros(1, device=one).to(other)  # PyTorch enables peer access for a copy, and for all its memory
 
 
 @contextmanager

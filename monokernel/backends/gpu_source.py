@@ -23,6 +23,7 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     chiplets: int = 1
+    local_ranks: int = 1  # that share the multiprocessors equally
     # Only NVIDIA's kernel uses these.
     l2_bytes: int = 0
     bulk_copies: bool = False
@@ -32,19 +33,27 @@ class Card:
     def vendor(self) -> str:
         return "amd" if self.architecture.startswith("gfx") else "nvidia"
 
+    @property
+    def workers(self) -> int:
+        return self.multiprocessors // self.local_ranks
+
+    @property
+    def blocks(self) -> int:
+        return self.workers * self.local_ranks
+
     def limited(self, **limits: Any) -> "Card":
         return replace(self, **{name: min(limit, getattr(self, name)) for name, limit in limits.items()})
 
     def attention_splits(self, kv_heads: int) -> int:
         """Enough that every multiprocessor reads a long history."""
-        return min(max(self.multiprocessors // kv_heads, 1), MOST_SPLITS)
+        return min(max(self.workers // kv_heads, 1), MOST_SPLITS)
 
 
 def kernel_source(shapes: list[Shape], plans: list[torch.Tensor], card: Card) -> str:
     tuning = {name: getattr(card, name) for name in ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle")}
-    tuning["chiplets"] = 1 if card.multiprocessors % card.chiplets else card.chiplets
+    tuning["chiplets"] = 1 if card.blocks % card.chiplets else card.chiplets
     tuning["residual_tiles"] = max(int(plan[:, Stage.OUTPUT.value, 1].max()) for plan in plans)
-    tuning["draft"] = len(shapes) > 1
+    tuning |= {"draft": len(shapes) > 1, "local_ranks": card.local_ranks}
     target, draft = (_initialiser({name: getattr(shapes[at], name) for name in SHAPE_FIELDS}) for at in (0, -1))
     return f"""\
 #ifdef __HIP__

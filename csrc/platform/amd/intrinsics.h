@@ -120,8 +120,9 @@ MK_INLINE void store_relaxed(T* to, Value value) {
   __hip_atomic_store(to, value, __ATOMIC_RELAXED, kScope);
 }
 MK_INLINE u32 peek(const void* from) { return load_relaxed(in_global<u32>(from)); }
+template <int kScope = __HIP_MEMORY_SCOPE_AGENT>
 MK_INLINE Words peek4(const void* from) {
-  const u64 low = load_relaxed(in_global<u64>(from)), high = load_relaxed(in_global<u64>(from) + 1);
+  const u64 low = load_relaxed<kScope>(in_global<u64>(from)), high = load_relaxed<kScope>(in_global<u64>(from) + 1);
   return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
 }
 MK_INLINE void post(u32* to, u32 word) { store_relaxed(in_global<u32>(to), word); }
@@ -137,6 +138,18 @@ MK_INLINE void release_fence() {
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");  // some releases of LLVM drop the wait for the write-back
 }
 MK_INLINE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
+
+// The mailboxes of ranks, which other GPUs write.
+MK_INLINE void post_peer4(u32* to, Words w) {
+  for (int i = 0; i < 2; ++i)
+    store_relaxed<__HIP_MEMORY_SCOPE_SYSTEM>(in_global<u64>(to) + i, w[2 * i] | u64(w[2 * i + 1]) << 32);
+}
+MK_INLINE Words peek_peer4(const void* from) { return peek4<__HIP_MEMORY_SCOPE_SYSTEM>(from); }
+MK_INLINE void release_to_peers() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+}
+MK_INLINE void acquire_from_peers() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
 // Pinned host memory.
 MK_INLINE u32 peek_host(const u32* from) { return load_relaxed<__HIP_MEMORY_SCOPE_SYSTEM>(in_global<u32>(from)); }

@@ -9,8 +9,14 @@
 namespace mk {
 inline namespace MK_TARGET {
 
-constexpr Shape kEveryStage{
-    .ffn = 1, .experts = kMaxExperts, .recurrent_layers = 1, .post_norms = true, .keeps_hidden = true, .fuses = true};
+constexpr Shape kEveryStage{.ffn = 1,
+                            .experts = kMaxExperts,
+                            .recurrent_layers = 1,
+                            .ranks = kMaxRanks,
+                            .lane_head = kJoinedLanes,
+                            .post_norms = true,
+                            .keeps_hidden = true,
+                            .fuses = true};
 
 // One thread does a whole squad's work.
 struct Squad {

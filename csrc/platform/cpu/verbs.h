@@ -91,6 +91,10 @@ MK_INLINE u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_ACQU
 MK_INLINE Words peek4(const u32* from) { return {{peek(from), peek(from + 1), peek(from + 2), peek(from + 3)}}; }
 MK_INLINE void release_fence() {}
 MK_INLINE void acquire_fence() {}
+MK_INLINE void post_peer4(u32* to, Words words) { post4(to, words); }
+MK_INLINE Words peek_peer4(const u32* from) { return peek4(from); }
+MK_INLINE void release_to_peers() {}
+MK_INLINE void acquire_from_peers() {}
 
 MK_INLINE void lower_to(u32* word, u32 value) {
   u32 old = peek(word);

@@ -130,6 +130,10 @@ static_assert(sizeof(Shared) <= tuning().shared_bytes, "the block must fit the c
 
 MK_INLINE Shared& shared() { return *static_cast<Shared*>(shared_memory()); }
 
+MK_INLINE int rank_blocks() { return block_count() / tuning().local_ranks; }
+MK_INLINE int local_rank() { return tuning().local_ranks > 1 ? worker_index() / rank_blocks() : 0; }
+MK_INLINE int index_in_rank() { return worker_index() - local_rank() * rank_blocks(); }
+
 // A property of a model that is known only at run time, from its constants.
 template <class Property>
 MK_INLINE auto of_model(Role role, Property property) {

@@ -22,7 +22,7 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
     if (!kMatricesAreLocal && thread == 0) s.tables[role] = weights.matrices;
     for (int i = thread; kMatricesAreLocal && i <= head_place(Role(role)); i += kBlockThreads)
       s.matrices[role * model_shape(kTarget).matrices() + i] = weights.matrices[i];
-    if (thread <= kHead) s.spans[role][thread] = weights.plan[worker_index() * (kHead + 1) + thread];
+    if (thread <= kHead) s.spans[role][thread] = weights.plan[index_in_rank() * (kHead + 1) + thread];
   }
   if (thread == 0) {
     s.finished = 0;
@@ -48,10 +48,14 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
   if (thread == 0) post_shared(&s.finished, 1);
 }
 
+struct Launches {
+  Launch at[tuning().local_ranks];
+};
+
 }  // namespace mk
 
-MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launch launch) {
-  mk::run_block(mk::kernel_argument(launch), mk::run_requests);
+MK_KERNEL(mk::kBlockThreads, 1) monokernel(const MK_KERNEL_ARGUMENT mk::Launches launches) {
+  mk::run_block(mk::kernel_argument(launches).at[mk::local_rank()], mk::run_requests);
 }
 
 MK_KERNEL(mk::kCrewThreads, mk::kCrewBlocks - mk::kRecurs)

@@ -11,6 +11,7 @@ struct Tuning {
   int chiplets;         // that have an L2 of their own
   int residual_tiles;   // the most tiles of the residual stream that one worker owns
   bool draft;           // if not, model_shape(kDraft) is the target's
+  int local_ranks = 1;  // that share the card, each with an equal range of its blocks
 };
 
 }  // namespace mk

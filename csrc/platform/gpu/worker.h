@@ -59,7 +59,7 @@ class Worker : public WorkerBase {
   RingReader ring;
   OutlierReader outliers;
 
-  MK_INLINE explicit Worker(const Launch& launch) : WorkerBase(launch, worker_index()) {}
+  MK_INLINE explicit Worker(const Launch& launch) : WorkerBase(launch, index_in_rank()) {}
 
   template <Role kRole>
   MK_INLINE Model<kRole> model() const {

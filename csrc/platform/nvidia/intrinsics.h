@@ -172,6 +172,22 @@ MK_INLINE void release_fence() { __threadfence(); }
 MK_INLINE void acquire_fence() { __threadfence(); }
 MK_INLINE void lower_to(u32* word, u32 value) { atomicMin(word, value); }
 
+// The mailboxes of ranks, which other GPUs write.
+MK_INLINE void post_peer4(u32* to, Words w) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
+}
+MK_INLINE Words peek_peer4(const void* from) {
+  Words w;
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(from)
+               : "memory");
+  return w;
+}
+MK_INLINE void release_to_peers() { __threadfence_system(); }
+MK_INLINE void acquire_from_peers() { __threadfence_system(); }
+
 // Pinned host memory. A volatile access is relaxed at system scope.
 MK_INLINE u32 peek_host(const u32* from) { return *static_cast<const volatile u32*>(from); }
 MK_INLINE void post_host(u32* to, u32 word) { *static_cast<volatile u32*>(to) = word; }

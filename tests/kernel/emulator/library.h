@@ -5,9 +5,10 @@
 
 constexpr int kComplaintBytes = 256;
 
-extern "C" void emulate(const mk::Launch* launch, mk::u64 seed, char* complaint) {
-  const emulator::Grid grid{launch->workers, mk::kBlockThreads, mk::kLanes, mk::tuning().shared_bytes, seed};
-  std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel(*launch); }).c_str());
+extern "C" void emulate(const mk::Launches* launches, mk::u64 seed, char* complaint) {
+  const emulator::Grid grid{mk::tuning().local_ranks * launches->at[0].workers, mk::kBlockThreads, mk::kLanes,
+                            mk::tuning().shared_bytes, seed};
+  std::snprintf(complaint, kComplaintBytes, "%s", emulator::run(grid, [&] { monokernel(*launches); }).c_str());
 }
 
 extern "C" void emulate_chore(const mk::Chore* chore, mk::u64 seed, char* complaint) {

@@ -73,6 +73,7 @@ struct Block {
   Meeting barriers[16];
   std::unordered_map<const u32*, u32> unseen;  // stores that other blocks cannot see yet
   std::vector<u32*> relaxed;
+  std::vector<std::pair<u32*, u32>> remote;
   std::vector<Copy> copies;
   int running = 0;
   int pace = 1;
@@ -98,7 +99,7 @@ void fibre_main() {
   machine->fibre->done = true;
   if (--machine->block->running == 0) {
     require(machine->block->copies.empty(), "a block ended with a copy in flight");
-    fence();
+    system_fence();
   }
   _longjmp(machine->scheduler, 1);
 }
@@ -141,6 +142,10 @@ void deliver_some(Block& block) {
     if (store == block.unseen.end()) continue;
     *const_cast<u32*>(store->first) = store->second;
     block.unseen.erase(store);
+  }
+  for (size_t count = machine->random() % 3 ? 0 : machine->random() % (block.remote.size() + 1); count > 0; --count) {
+    const auto [to, word] = take_any(block.remote);
+    *to = word;
   }
   if (block.copies.empty() || machine->random() % machine->copy_delay) return;
   for (size_t count = 1 + machine->random() % block.copies.size(); count > 0; --count) {
@@ -246,6 +251,14 @@ void fence() {
   for (const auto& [to, word] : machine->block->unseen) *const_cast<u32*>(to) = word;
   machine->block->unseen.clear();
   machine->block->relaxed.clear();
+}
+
+void store_remote(u32* to, u32 word) { machine->block->remote.push_back({to, word}); }
+
+void system_fence() {
+  fence();
+  for (const auto& [to, word] : machine->block->remote) *to = word;
+  machine->block->remote.clear();
 }
 
 void barrier_init(u64* barrier, u32 arrivals) { *reinterpret_cast<Mbarrier*>(barrier) = {0, arrivals, arrivals, 0}; }

@@ -49,6 +49,9 @@ void barrier(int id, int threads);
 u32 load(const u32* from);
 void store(u32* to, u32 word, bool relaxed);
 void fence();
+// A store to another rank takes several times as long, and only a fence at system scope waits for it.
+void store_remote(u32* to, u32 word);
+void system_fence();
 
 void barrier_init(u64* barrier, u32 arrivals);
 void barrier_arrive(u64* barrier);

@@ -90,6 +90,12 @@ inline void post4(u32* to, Words words) {
 inline void lower_to(u32* word, u32 value) { *word = lesser(*word, value); }
 inline void release_fence() { emulator::fence(); }
 inline void acquire_fence() {}
+inline void post_peer4(u32* to, Words words) {
+  for (int i = 0; i < 4; ++i) emulator::store_remote(aligned<16>(to) + i, words[i]);
+}
+inline Words peek_peer4(const void* from) { return peek4(from); }
+inline void release_to_peers() { emulator::system_fence(); }
+inline void acquire_from_peers() {}
 
 inline u32 peek_host(const u32* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline void post_host(u32* to, u32 word) { __atomic_store_n(to, word, __ATOMIC_RELAXED); }
