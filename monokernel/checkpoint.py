@@ -51,7 +51,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """`tensors` stand in for the files' own."""
     files = Files(name, revision)
-    raw_config, config = _read_config(files)
+    raw_config, config = read_config(files)
     quantization = formats.read_config(files, raw_config)
     describe(config)
     generation_config = files.read_json("generation_config.json") if files.has("generation_config.json") else {}
@@ -105,15 +105,11 @@ def _check_tensors(
     return quantised, {name for name in unused - expected.keys() if not name.endswith(DERIVED_TENSOR)}
 
 
-def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
+def read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
     if not files.has("config.json"):
         raise CheckpointError(f"{files.name} has no config.json; GGUF files and adapters are not read")
     raw = files.read_json("config.json")
-    if (
-        not isinstance(family := raw.get("model_type"), str)
-        or family.removesuffix("_text") not in families()
-        or family not in CONFIG_MAPPING
-    ):
+    if (config_class := _config_class(family := raw.get("model_type"))) is None:
         text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
         kinds = " and ".join(kind for field, kind in OTHER_ATTENTION.items() if text.get(field))
         why = (
@@ -126,11 +122,20 @@ def _read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
             f"model_type {family!r} is not implemented{why}{remote}; supported: {', '.join(families())}"
         )
     try:
-        config = CONFIG_MAPPING[family].from_dict({name: raw[name] for name in raw if name != "quantization_config"})
+        config = config_class.from_dict({name: raw[name] for name in raw if name != "quantization_config"})
     except Exception as error:  # transformers' validators share no narrower base
         raise UnsupportedModelError(f"config.json of {files.name} is not valid: {one_line(error)}") from error
     config.name_or_path = files.name
     return raw, config
+
+
+def _config_class(family: object) -> type[PreTrainedConfig] | None:
+    """A family that transformers lacks has a Config of its own."""
+    if not isinstance(family, str) or family.removesuffix("_text") not in families():
+        return None
+    if family in CONFIG_MAPPING:
+        return CONFIG_MAPPING[family]
+    return getattr(importlib.import_module(f"{MODELS_PACKAGE}.{family.removesuffix('_text')}"), "Config", None)
 
 
 def _read_tokenizer(files: Files, config: PreTrainedConfig) -> PreTrainedTokenizerBase | None:

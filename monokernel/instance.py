@@ -24,7 +24,7 @@ class Scratch:
             return torch.empty(size, dtype=torch.int32, device=device)
 
         self.mailboxes, self.partials = words(shape.mailbox_words), words(shape.partial_words)
-        self.residual, self.addend = words(2, _core.MAX_ROWS, shape.stream_width)
+        self.residual, self.addend = (words(planes, _core.MAX_ROWS, shape.stream_width) for planes in (1, 2))
         self.reordered = words(shape.shuffled * workers * _core.MAX_ROWS * shape.widest_input)
 
 

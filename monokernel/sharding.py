@@ -31,7 +31,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 def shard(checkpoint: Checkpoint, ranks: int) -> list[Checkpoint]:
-    if ranks == 1:
+    if ranks == 1 and not checkpoint.description.lanes:
         return [checkpoint]
     if obstacle := _obstacle(checkpoint, ranks):
         working = " or ".join(str(count) for count in RANK_COUNTS if count == 1 or not _obstacle(checkpoint, count))
@@ -41,12 +41,21 @@ def shard(checkpoint: Checkpoint, ranks: int) -> list[Checkpoint]:
     return [Cutter(checkpoint, rank, ranks).checkpoint() for rank in range(ranks)]
 
 
+def kv_heads_of_rank(model: Description, ranks: int) -> int:
+    """Those that its query heads read, with one repeated where that gives each as many readers."""
+    queries = model.heads // ranks
+    return queries // math.gcd(queries, model.heads // model.kv_heads)
+
+
+def undivided_heads(model: Description, ranks: int) -> str | None:
+    counts = {"query": model.heads, "linear key": model.delta_key_heads}
+    return next((f"it has {count} {kind} heads" for kind, count in counts.items() if count % ranks), None)
+
+
 def _obstacle(checkpoint: Checkpoint, ranks: int) -> str | None:
     model = checkpoint.description
-    if model.heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads):
-        return f"it has {model.heads} query heads and {model.kv_heads} KV heads"
-    if model.delta_key_heads % ranks:
-        return f"it has {model.delta_key_heads} linear key heads"
+    if complaint := undivided_heads(model, ranks):
+        return complaint
     for output in (layer.mixer.output for layer in model.layers):
         stored = checkpoint.quantised.get(output)
         if stored and _group(stored, output.inputs // ranks) < (
@@ -54,7 +63,7 @@ def _obstacle(checkpoint: Checkpoint, ranks: int) -> str | None:
         ):
             return f"{output.inputs // ranks} columns of {output.module} end inside a group of scales"
     shuffled = next((linear for linear, stored in checkpoint.quantised.items() if stored.sources() is not None), None)
-    return shuffled and f"{shuffled.module} is quantised with desc_act"
+    return f"{shuffled.module} is quantised with desc_act" if shuffled else None
 
 
 def _group(stored: Stored, columns: int) -> int:
@@ -105,7 +114,7 @@ class Cutter:
             model,
             ranks=ranks,
             heads=model.heads // ranks,
-            kv_heads=max(model.kv_heads // ranks, 1),
+            kv_heads=len(self._kv_heads()),
             delta_key_heads=model.delta_key_heads // ranks,
             delta_heads=model.delta_heads // ranks,
             layers=tuple(map(self._layer, model.layers)),
@@ -132,9 +141,12 @@ class Cutter:
             experts=experts and self._experts(experts),
         )
 
+    def _kv_heads(self) -> torch.Tensor:
+        model, queries = self._model, self._share(self._model.heads)
+        return queries[:: len(queries) // kv_heads_of_rank(model, self._ranks)] // (model.heads // model.kv_heads)
+
     def _attention(self, mixer: Attention) -> Attention:
-        kv_heads, size = self._model.kv_heads, self._model.head_dim
-        keys = self._rank * kv_heads // self._ranks * size + torch.arange(max(kv_heads // self._ranks, 1) * size)
+        keys = torch.arange(mixer.key.outputs).view(self._model.kv_heads, -1)[self._kv_heads()].ravel()
         return replace(
             mixer,
             query=self._by_rows(mixer.query),

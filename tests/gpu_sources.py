@@ -1,6 +1,7 @@
 """The source that the product would compile for a real model on a real card."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,8 +11,9 @@ import torch
 from monokernel._core import Format
 from monokernel.backends.gpu_source import kernel_source
 from monokernel.bench.shapes import SHAPES, shape_config, sized
-from monokernel.checkpoint import describe
+from monokernel.checkpoint import Checkpoint, describe
 from monokernel.plan import make_plan
+from monokernel.sharding import shard
 
 PACKED, BF16, FLOAT16, FP8, FP8_BLOCK, INT4, INT4_FINE, FP4 = (1 << value for value in range(len(Format.__members__)))
 REAL_MODELS = {
@@ -41,18 +43,20 @@ def with_sweep(builds, sweep):
     return [*builds, *(pytest.param(*build, marks=pytest.mark.slow) for build in sweep if build not in builds)]
 
 
-def source_of(names, card, **fields):
+def source_of(names, card, ranks=1, **fields):
     """A second name is that of a draft model, or `head` for the model's own multi-token head."""
     with patch.dict(SHAPES, REAL_MODELS):
         first, *others = names.split("+")
         model = describe(shape_config(first), ["mtp.norm.weight"])
         drafts = [model.multi_token_head if name == "head" else describe(shape_config(name)) for name in others]
-    shapes = [one.shape() for one in (model, *drafts)]
+    whole = [Checkpoint(None, None, one, None, {}, None, {}, frozenset()) for one in (model, *drafts)]
+    shapes = [shard(one, ranks)[0].description.shape() for one in whole]
+    card = replace(card, local_ranks=fields.pop("local_ranks", 1))
     for shape in shapes:
         usual = {"formats": PACKED | FP4 * names.startswith("gpt-oss"), "splits": card.attention_splits(shape.kv_heads)}
         for field, value in (usual | fields).items():
             setattr(shape, field, value)
     for draft in shapes[1:]:
         draft.formats, shapes[0].keeps_hidden = FP8 | PACKED * draft.fuses, draft.fuses
-    plans = [torch.from_numpy(make_plan(shape, card.multiprocessors, True)) for shape in shapes]
+    plans = [torch.from_numpy(make_plan(shape, card.workers, True)) for shape in shapes]
     return kernel_source(shapes, plans, card)

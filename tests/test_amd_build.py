@@ -45,6 +45,7 @@ SWEEP = [
     *((name, target, {}) for name in SHAPES | REAL_MODELS for target in TARGETS),
     *((names, "gfx942", {}) for names in ("llama-8b+llama-1b", "qwen3.5-27b+head")),
     ("llama-8b", "gfx942", {"formats": PACKED | INT4}),
+    ("llama-8b", "gfx942", {"ranks": 8}),
 ]
 
 

@@ -160,3 +160,37 @@ def test_launches_through_hip(radeon):
     assert "hipModuleUnload" in radeon.calls
     with pytest.raises(TypeError):
         hip.hipModuleUnload("not a module")
+
+
+@pytest.fixture
+def node(card, monkeypatch):
+    """Six cards, of which the first four reach each other."""
+    card.events, zeros = [], torch.zeros
+    event = SimpleNamespace(synchronize=lambda: card.events.append(card.calls.get("cuLaunchCooperativeKernel")))
+    for name, function in {
+        "cuda.device_count": lambda: 6,
+        "cuda.can_device_access_peer": lambda *pair: max(pair) < 4,
+        "cuda.current_stream": lambda index: SimpleNamespace(cuda_stream=70 + index, record_event=lambda: event),
+        "zeros": lambda size, device: SimpleNamespace(to=lambda other: zeros(size)),
+    }.items():
+        monkeypatch.setattr(f"torch.{name}", function)
+    return card
+
+
+def test_cards_that_cannot_be_ranks(node):
+    with pytest.raises(DeviceError, match=r"needs that many GPUs .* finds 6; tensor_parallel=4 works"):
+        choose_backend("auto").with_ranks(8, 8)
+    with pytest.raises(DeviceError, match=r"cuda:2 and cuda:4 .*no peer access.*tensor_parallel=2 works"):
+        choose_backend("cuda:2").with_ranks(4, 4)
+
+
+def test_ranks_are_dealt_to_cards_in_order(node):
+    backend = choose_backend("cuda:1").with_ranks(8, 2)
+    assert ([device.index for device in backend.devices], backend.workers) == ([1] * 4 + [2] * 4, 33)
+    kernel = GpuKernel(backend._vendors, SimpleNamespace(cached=True, code=b"code"), backend.card)
+    launches = [_core.Launch(rank=rank) for rank in range(8)]
+    node.argument_bytes = 4 * len(bytes(launches[0]))
+    kernel.launch(*launches)
+    last = node.calls["cuLaunchCooperativeKernel"]
+    assert (last["gridDimX"], int(last["hStream"]), node.argument) == (132, 72, b"".join(map(bytes, launches[4:])))
+    assert node.events == [None, None]  # both cards were waited for, before either launch

@@ -9,6 +9,7 @@ from emulator import CARDS
 from gpu_sources import BF16, FLOAT16, FP4, FP8, FP8_BLOCK, INT4, INT4_FINE, PACKED, REAL_MODELS, source_of, with_sweep
 
 from monokernel import DeviceError
+from monokernel._core import LaneHead
 from monokernel.backends import compiler
 from monokernel.backends.compiler import Binary
 from monokernel.backends.gpu_source import AMPERE, kernel_source
@@ -27,7 +28,7 @@ BUILDS = [
     ("llama-1b", "sm_80", {"formats": FLOAT16}),
     ("llama-1b", "sm_100", {"formats": PACKED | FP8_BLOCK}),
     ("qwen3-1.7b", "sm_90", {"fp8_cache": True}),
-    ("dense-2b", "sm_90", {}),
+    ("dense-2b", "sm_90", {"ranks": 8, "delay": 2, "lane_head": LaneHead.AVERAGED.value}),
     ("llama-8b", "sm_90", {}),
     ("llama-8b", "sm_89", {"formats": INT4_FINE, "shuffled": True}),
     ("llama-1b+qwen3-0.6b", "sm_86", {"formats": BF16}),
@@ -42,6 +43,9 @@ SWEEP = [
     *(("llama-8b", "sm_90", {"formats": formats}) for formats in (BF16, FLOAT16)),
     *(("llama-8b", "sm_90", {"formats": PACKED | formats}) for formats in (BF16, FP8, FP8_BLOCK, INT4, INT4_FINE, FP4)),
     ("llama-1b", "sm_90", {"fp8_cache": True}),
+    *((name, "sm_90", {"ranks": 8}) for name in ("llama-70b", "gpt-oss-120b", "qwen3.5-35b-a3b+head", "gemma3-4b")),
+    ("llama-1b", "sm_90", {"ranks": 4, "local_ranks": 4}),
+    ("dense-2b", "sm_90", {"ranks": 8, "local_ranks": 8, "delay": 2, "lane_head": LaneHead.JOINED.value}),
     ("llama-8b", "sm_86", {"formats": BF16}),
     ("qwen3-14b", "sm_89", {"formats": INT4 | FLOAT16, "shuffled": True}),
     ("qwen3.5-27b+head", "sm_86", {"formats": PACKED | INT4}),

@@ -90,7 +90,7 @@ def test_a_shape_left_out_of_the_fit(shape):
     assert np.abs(missed).max() <= TOLERANCE
 
 
-@pytest.mark.parametrize(("flags", "rate", "all_reduces"), [((), 3230, 30), (("--delayed",), 4230, 5)])
+@pytest.mark.parametrize(("flags", "rate", "all_reduces"), [((), 3220, 30), (("--delayed",), 4230, 5)])
 def test_the_published_figures_for_eight_cards(bench, report, flags, rate, all_reduces):
     arguments = ("dense-2b", "--card", "h200", "--tensor-parallel", 8, *flags)
     found = report(*arguments)
@@ -99,7 +99,7 @@ def test_the_published_figures_for_eight_cards(bench, report, flags, rate, all_r
     assert first_row(found)["between_cards_us"] == (all_reduces + 1) * COSTS.all_reduce_us + COSTS.system_fence_us
     status, out, _ = bench("--project", *arguments)
     assert status == 0
-    for words in ("Projection, not a measurement", "Laneformer's 32 / 16 heads", "2,100", "Not measured"):
+    for words in ("Projection, not a measurement", "2,100", "Not measured"):
         assert words in out
 
 
@@ -165,11 +165,13 @@ def test_formats(weights, quantization, float16, formats):
         ("llama-1b --card h200", "need --project"),
         ("gpt-oss-120b --project --weights bf16", "each card would hold"),
         ("EMPTY --project", "no config.json"),
-        ("dense-2b UNEVEN --project --tensor-parallel 8", "12 KV heads do not divide"),
+        ("dense-2b UNEVEN --project --tensor-parallel 8", "it has 12 query heads"),
     ],
 )
 def test_bad_input_gets_one_line(bench, tmp_path, arguments, complaint):
-    shape_config("dense-2b").save_pretrained(tmp_path / "uneven")
+    uneven = shape_config("dense-2b")
+    uneven.num_attention_heads = 12
+    uneven.save_pretrained(tmp_path / "uneven")
     folders = {"EMPTY": tmp_path, "UNEVEN": tmp_path / "uneven"}
     status, out, err = bench(*(folders.get(word, word) for word in arguments.split()))
     assert (status, out, err.count("\n")) == (1, "", 1)

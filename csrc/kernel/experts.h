@@ -125,7 +125,8 @@ struct SharedExpertSink : Sink {
   const Route& route;
 
   MK_INLINE void take(int row, int output, Quad y, int) const {
-    if (pass.shape().ranks > 1) return void(pass.addend(pass.shape(), row, output) = y * route.shared_weights[row]);
+    if (pass.shape().ranks > 1)
+      return void(pass.shared_share(pass.shape(), row, output) = y * route.shared_weights[row]);
     Quad& residual = pass.residual(row, output);
     residual = madd(y, all(route.shared_weights[row] * pass.shape().residual_scale), residual);
   }

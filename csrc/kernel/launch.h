@@ -37,7 +37,7 @@ struct Instance {
   u32* mailboxes;         // kEmpty at launch
   u32* partials;          // the same
   Quad* residual;         // [kMaxRows][stream_width / 4], for a worker with no closer place to keep its share
-  Quad* addend;           // the same, for what is yet to be added to it
+  Quad* addend;           // twice the same, for what is yet to be added to it
   u32* reordered;         // [worker][kMaxRows][Mailboxes::widest_input()], if Shape::shuffled
   u32* peers[kMaxRanks];  // every rank's mailboxes
 };

@@ -11,7 +11,7 @@
 
 namespace mk {
 
-// Its members say where a rank's partial sums lie in every rank's mailboxes.
+// Where each rank's partial sums lie in a mailbox.
 template <class Model>
 struct Shares {
   Worker& worker;
@@ -24,7 +24,7 @@ struct Shares {
     return pass.boxes.box(row, layer - layers_back, box) + rank * width + output;
   }
 
-  // Of the ranks whose bits are set. The others' are taken from `delay` layers before this rank's own.
+  // Over the ranks whose bits are set. Other ranks' shares are those of `delay` layers before.
   MK_INLINE Quad sum(int row, int output, u32 ranks = ~0u, int delay = 0) const {
     constexpr int kMost = Model::kWidest.ranks;
     Words got[kMost];
@@ -45,17 +45,17 @@ struct PushSink {
   static constexpr bool kSumsTiles = false;
   Shares<Model> shares;
   u32 ranks = ~0u;           // a bit for each that is to get them
-  bool with_addend = false;  // which holds the shared expert's share
+  bool with_shared = false;  // whether the shared expert's share is added first
 
   MK_INLINE int prepare(int, int) const { return 0; }
 
   MK_INLINE void take(int row, int output, Quad y, int) const {
     const Pass<Model>& pass = shares.pass;
-    if (with_addend) y = y + pass.addend(pass.shape(), row, output);
+    if (with_shared) y = y + pass.shared_share(pass.shape(), row, output);
     const u64 offset = shares.at(row, shares.worker.launch.rank, output) - pass.instance.mailboxes;
     MK_UNROLL
-    for (int rank = 0; rank < pass.shape().ranks; ++rank)
-      if (ranks >> rank & 1) post_peer4(pass.instance.peers[rank] + offset, postable(y));
+    for (int rank = 0; rank < Model::kWidest.ranks; ++rank)
+      if (rank < pass.shape().ranks && ranks >> rank & 1) post_peer4(pass.instance.peers[rank] + offset, postable(y));
   }
 };
 
@@ -67,11 +67,11 @@ struct AllReduce {
   MK_INLINE AllReduce(Worker& worker, const Pass<Model>& pass, int layer, Box box)
       : shares{worker, pass, layer, box, pass.shape().stream_width()} {}
 
-  MK_INLINE PushSink<Model> sink(bool with_addend = false) const {
+  MK_INLINE PushSink<Model> sink(bool with_shared = false) const {
     const Shape shape = shares.pass.shape();
     const bool wanted = shares.layer < shape.delay && !shape.apart_early ||
                         shares.layer + shape.delay < shape.layers && !shape.apart_late;
-    return {shares, wanted ? ~0u : own(), with_addend};
+    return {shares, wanted ? ~0u : own(), with_shared};
   }
 
   MK_INLINE Quad sum(int row, int output) const {

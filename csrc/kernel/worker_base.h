@@ -35,6 +35,10 @@ struct ModelBase {
   MK_INLINE Quad& addend(const Shape& shape, int row, int output) const {
     return instance.addend[(row * shape.stream_width() + output) / 4];
   }
+  // A rank's share of the shared expert's product.
+  MK_INLINE Quad& shared_share(const Shape& shape, int row, int output) const {
+    return addend(shape, kMaxRows + row, output);
+  }
 };
 
 // What turns a tile's raw sums, of its codes and of its outliers, into four outputs.

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: transformers, and torch.compile on a GPU")
     parser.add_argument("--exact-head", action="store_true", help="leave the LM head out of --weights fp8 or int4")
     parser.add_argument("--original", help="a quantised checkpoint's 16-bit model, to compare its predictions with")
+    parser.add_argument("--one-card", action="store_true", help="make the ranks shares of one GPU's multiprocessors")
     parser.add_argument("--as-ampere", action="store_true", help="use no bulk copies and 99 KB of shared memory")
     parser.add_argument(
         "--speculation", action="store_true", help="also time drafts and shared steps; --draft implies it"

@@ -58,6 +58,7 @@ class Setup:
     repeats: int
     peers: list[str]
     tensor_parallel: int = 1
+    one_card: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def measure(
         del trial
         is_real = label not in SHAPES and model.tokenizer is not None
         quality = _quality(checkpoint, model, setup) if is_real and _is_quantised(checkpoint, setup) else []
-        weight_bytes = model.engine.target.weights.nbytes
+        weight_bytes = sum(one.nbytes for one in model.engine.target.shards)
     speculation = _speculation(checkpoint, setup) if setup.speculation or setup.draft else []
     return Result(label, load_seconds, weight_bytes, peak, *errors, spread, rows, quality, speculation)
 
@@ -132,8 +133,7 @@ def _quality(checkpoint: Checkpoint, model: Model, setup: Setup) -> list[Quality
 
 def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
     backend = choose_backend(setup.device, **AMPERE if setup.as_ampere else {})
-    if (ranks := setup.tensor_parallel) > 1:
-        backend = backend.with_ranks(ranks, ranks)  # type: ignore[attr-defined, unused-ignore]
+    backend = backend.with_ranks(setup.tensor_parallel, 1 if setup.one_card else setup.tensor_parallel)
     return Model(
         checkpoint,
         backend,
@@ -252,7 +252,8 @@ class _Trial:
         # A recurrent state is read and written, in float32.
         state = 8 * weights.shape.recurrent_layers * model.delta_heads * model.delta_key_dim * model.delta_value_dim
         if engine not in PEERS:
-            return weights.bytes_per_token + entries * (1 if weights.shape.fp8_cache else 2) + state
+            backend, rest = self._model.engine.backend, entries * (1 if weights.shape.fp8_cache else 2) + state
+            return (weights.bytes_per_token + rest // backend.ranks) * backend.local_ranks  # of one device
         stacks = [
             part for layer in model.layers if layer.experts for part in layer.experts.gate_up + layer.experts.down
         ]

@@ -9,15 +9,15 @@ import torch
 from monokernel import formats
 from monokernel.bench.projection import CARDS, COSTS, Projection, project
 from monokernel.bench.shapes import SHAPES, shape_config
-from monokernel.bench.step_work import UNDELAYED_LAYERS, Formats, Step, choose_formats, heads_complaint
-from monokernel.checkpoint import _read_config, describe
+from monokernel.bench.step_work import UNDELAYED_LAYERS, Formats, Step, choose_formats
+from monokernel.checkpoint import describe, read_config
 from monokernel.description import Description
 from monokernel.files import Files
 from monokernel.memory import Storage
 
 DEFAULT_CARD = "h100"
 MEASURING_FLAGS = ("peers", "original", "as_ampere", "speculation", "draft")
-# dense-2b has the matrices of Kog's Laneformer 2B, cut into other heads. Only Laneformer's divide among eight cards.
+# dense-2b has the matrices of Kog's Laneformer 2B, cut into other heads.
 LANEFORMER_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 96}
 KOG_TOKENS_PER_SECOND = 2100
 
@@ -58,11 +58,11 @@ def _result(label: str, card: str, ranks: int, arguments: argparse.Namespace) ->
     if max(arguments.prompt_tokens) + arguments.tokens > model.max_context:
         raise ValueError(f"the prompt and the reply need more than {label}'s context of {model.max_context}")
     notes = []
-    if label == "dense-2b" and (complaint := heads_complaint(model, ranks)):
+    if label == "dense-2b" and arguments.delayed:
         config = shape_config(label)
         config.update(LANEFORMER_HEADS)
         model = describe(config)
-        notes.append(f"Its {complaint}, so these are the same matrices as Laneformer's 32 / 16 heads of 96.")
+        notes.append("These are the same matrices as Laneformer's 32 / 16 heads of 96.")
     if (label, card, ranks) == ("dense-2b", "h200", 8):
         notes.append(f"Kog reports {KOG_TOKENS_PER_SECOND:,} tokens/s here, in float16 and with delayed all-reduces.")
     if model.experts or model.delta_heads:
@@ -77,7 +77,7 @@ def read_model(label: str, storage: Storage) -> tuple[Description, Formats]:
         config, quantization = shape_config(label), SHAPES[label].get("quantization_config", {})
     else:
         files = Files(label)
-        raw, config = _read_config(files)
+        raw, config = read_config(files)
         quantization = formats.read_config(files, raw)
     return describe(config), choose_formats(storage, quantization, config.dtype == torch.float16)
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from monokernel.bench.step_work import Span, Step, check_ranks, heads_complaint
+from monokernel.bench.step_work import Span, Step, check_ranks
 from monokernel.errors import NotEnoughMemoryError
 from monokernel.memory import gigabytes
+from monokernel.sharding import undivided_heads
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,10 @@ class Projection:
 
 def project(step: Step, card: Card, costs: Costs = COSTS) -> Projection:
     check_ranks(step.ranks)
-    if complaint := heads_complaint(step.model, step.ranks):
-        raise ValueError(f"{complaint}; choose a smaller --tensor-parallel")
+    if complaint := undivided_heads(step.model, step.ranks):
+        raise ValueError(
+            f"the model cannot be split among {step.ranks} cards: {complaint}; choose a smaller --tensor-parallel"
+        )
     spans = step.spans()
     _check_memory(step, spans, card)
     rate = card.bandwidth * costs.stream_share / 1e6

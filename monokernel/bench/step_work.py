@@ -10,8 +10,8 @@ from monokernel.description import Attention, Description, Layer
 from monokernel.memory import Storage
 from monokernel.packer import WANTED_FORMATS
 from monokernel.quantised import WHOLE_ROW, Code, kernel_format
+from monokernel.sharding import RANK_COUNTS, kv_heads_of_rank
 
-RANKS = (1, 2, 4, 8)
 # With Delayed Tensor Parallelism, only this many layers wait for their all-reduces.
 UNDELAYED_LAYERS = 2
 
@@ -61,8 +61,8 @@ class Span:
 
 
 def check_ranks(ranks: int) -> None:
-    if ranks not in RANKS:
-        raise ValueError(f"--tensor-parallel must be one of {', '.join(map(str, RANKS))}, not {ranks}")
+    if ranks not in RANK_COUNTS:
+        raise ValueError(f"--tensor-parallel must be one of {', '.join(map(str, RANK_COUNTS))}, not {ranks}")
 
 
 def choose_formats(storage: Storage, quantization: Mapping[str, Any], float16: bool) -> Formats:
@@ -86,16 +86,6 @@ def _stored_format(quantization: Mapping[str, Any]) -> Format | None:
     if method == "fp8" or scheme.get("num_bits") == 8:
         return kernel_format(Code.FP8, group)
     return kernel_format(Code.INT4, group) if schemes or method in ("awq", "gptq") else None
-
-
-def heads_complaint(model: Description, ranks: int) -> str | None:
-    """Why the heads cannot be dealt to this many ranks."""
-    for kind, count in {"query": model.heads, "linear key": model.delta_key_heads}.items():
-        if count % ranks:
-            return f"{count} {kind} heads do not divide among {ranks} cards"
-    if model.kv_heads % ranks and ranks % model.kv_heads:
-        return f"{model.kv_heads} KV heads do not divide among {ranks} cards, nor the cards among them"
-    return None
 
 
 @dataclass(frozen=True)
@@ -139,7 +129,7 @@ class Step:
         model, mixer, format = self.model, layer.mixer, self.formats.dense
         output = Matrix(model.hidden, self._share(mixer.output.inputs), format)
         if isinstance(mixer, Attention):
-            entries = 2 * self._share(model.kv_heads) * model.head_dim
+            entries = 2 * kv_heads_of_rank(model, self.ranks) * model.head_dim
             qkv = Matrix(self._share(mixer.query.outputs) + entries, model.hidden, format)
             seen = min(self.position, model.window) if mixer.windowed and model.window else self.position
             merges = self.position > PAGE_POSITIONS
