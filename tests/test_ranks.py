@@ -115,14 +115,15 @@ def test_a_split_through_a_group_of_scales(device, load_on, tmp_path, name):
     assert reference(dense, ids, last=8).ratio(model.engine.logits(ids, skip=22)) <= 1.0
 
 
-@pytest.mark.parametrize(("weights", "error"), [("fp8", 0.2), ("int4", 0.6)])
-def test_quantising_at_load(device, load_on, folders, weights, error):
-    exact, model = (
-        load_on(split(device, 2), folders["qwen3_5_moe"], weights=kind).engine for kind in ("auto", weights)
-    )
-    logits, routes = model.routed_logits(ids := random_ids(12))
-    assert relative_error(logits, model.prefill_logits(ids, routes)) <= 0.03
-    assert relative_error(logits, exact.prefill_logits(ids, routes)) <= error
+@pytest.mark.parametrize("weights", ["fp8", "int4"])
+def test_quantising_at_load_costs_what_it_does_on_one_rank(device, load_on, folders, weights):
+    exact, ids, errors = load_on(split(device, 1), folders["qwen3_5_moe"]).engine, random_ids(40), []
+    for ranks in (1, 2):
+        model = load_on(split(device, ranks), folders["qwen3_5_moe"], weights=weights).engine
+        logits, routes = model.routed_logits(ids)
+        assert relative_error(logits, model.prefill_logits(ids, routes)) <= 0.03
+        errors.append(relative_error(logits, exact.prefill_logits(ids, routes)))
+    assert errors[1] <= 1.1 * errors[0]
 
 
 def test_what_does_not_divide(case_folder, folders, tmp_path):
