@@ -19,7 +19,7 @@ from monokernel.kv_cache import Lease
 from monokernel.launcher import Launcher
 from monokernel.memory import Storage, divide_memory
 from monokernel.scheduler import Scheduler
-from monokernel.sharding import shard
+from monokernel.sharding import shard, undivided_heads
 from monokernel.streaming import Arrivals
 from monokernel.weights import expected_bytes, load_ranks
 
@@ -62,7 +62,7 @@ class Engine:
         self.launcher = Launcher(self.instances, kernel, backend, choosable)
         self.scheduler = Scheduler(self.instances, self.launcher, backend, storage.prefix_cache)
         weakref.finalize(self, _finalise, self.scheduler)
-        if kernel.is_new:
+        if kernel.is_new or backend.ranks > backend.local_ranks:  # the links between these devices are checked too
             self._check_kernel()
             kernel.approve()
 
@@ -130,6 +130,8 @@ def _with_lanes(backend: Backend, checkpoints: list[Checkpoint]) -> Backend:
     lanes, *drafts = (checkpoint.description.lanes for checkpoint in checkpoints)
     if any(own not in (0, lanes) for own in drafts):
         raise UnsupportedModelError("a draft model with lanes needs a model with as many")
+    if lanes and (complaint := undivided_heads(checkpoints[-1].description, lanes)):
+        raise UnsupportedModelError(f"{checkpoints[-1].files.name} cannot be split among {lanes} lanes: {complaint}")
     if lanes % backend.ranks:
         raise UnsupportedModelError(f"the model has {lanes} lanes; tensor_parallel must divide that")
     return backend.with_ranks(lanes, backend.ranks // backend.local_ranks) if lanes else backend

@@ -58,6 +58,8 @@ def divide_memory(
         2 * shape.outputs(Stage.DELTA_IN) + shape.delta_channels * 4 // size,
     )
     token_bytes = (4 + size) * shape.stream_width + size * widest
+    if shape.ranks > 1:  # the sum of the ranks' products, and those that lanes keep for later
+        token_bytes += (4 + size * (2 + 2 * shape.delay)) * shape.stream_width
     chunk = backend.longest_chunk
     while chunk > 16 and chunk * token_bytes > for_prefill - slice_bytes:
         chunk //= 2

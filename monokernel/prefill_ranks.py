@@ -52,14 +52,14 @@ class Prefill:
         """What each rank adds to its stream, as csrc/kernel/ranks.h has it."""
         shape, own = self._shape, [product.values for product in products]
         early = layer < shape.delay
-        if shape.delay:
+        if shape.delay and layer + shape.delay < shape.layers:
             self._delayed[layer, reader] = own
         before = own if early else self._delayed.pop((layer - shape.delay, reader), own)
         if shape.apart_early if early else shape.apart_late:
             return [Product(part * shape.apart_scale) for part in own]
         total = self._sum(before)
         if before is own:
-            total = (total if products[0].biases is None else total + products[0].biases).to(own[0].dtype)
+            total = (total if products[0].biases is None else total.add_(products[0].biases)).to(own[0].dtype)
             return [Product(total.to(part.device)) for part in own]
         return [Product((total.to(new.device) - old + new).to(new.dtype)) for old, new in zip(before, own, strict=True)]
 

@@ -27,12 +27,13 @@ struct Shares {
   // Over the ranks whose bits are set. Other ranks' shares are those of `delay` layers before.
   MK_INLINE Quad sum(int row, int output, u32 ranks = ~0u, int delay = 0) const {
     constexpr int kMost = Model::kWidest.ranks;
+    const int own = opaque(worker.launch.rank);
     Words got[kMost];
     MK_UNROLL
     for (int rank = 0; rank < kMost; ++rank)
       got[rank] = {{rank < pass.shape().ranks && ranks >> rank & 1 ? kEmpty : 0}};
-    worker.watchdog.template receive<true>(
-        got, [&](int rank) { return at(row, rank, output, rank == worker.launch.rank ? 0 : delay); });
+    worker.watchdog.template receive<true>(got,
+                                           [&](int rank) { return at(row, rank, output, rank == own ? 0 : delay); });
     Quad total{};
     MK_UNROLL
     for (int rank = 0; rank < kMost; ++rank) total = total + bit_cast<Quad>(got[rank]);
@@ -52,7 +53,7 @@ struct PushSink {
   MK_INLINE void take(int row, int output, Quad y, int) const {
     const Pass<Model>& pass = shares.pass;
     if (with_shared) y = y + pass.shared_share(pass.shape(), row, output);
-    const u64 offset = shares.at(row, shares.worker.launch.rank, output) - pass.instance.mailboxes;
+    const u64 offset = shares.at(row, opaque(shares.worker.launch.rank), output) - pass.instance.mailboxes;
     MK_UNROLL
     for (int rank = 0; rank < Model::kWidest.ranks; ++rank)
       if (rank < pass.shape().ranks && ranks >> rank & 1) post_peer4(pass.instance.peers[rank] + offset, postable(y));
@@ -65,7 +66,7 @@ struct AllReduce {
   Shares<Model> shares;
 
   MK_INLINE AllReduce(Worker& worker, const Pass<Model>& pass, int layer, Box box)
-      : shares{worker, pass, layer, box, pass.shape().stream_width()} {}
+      : shares{worker, pass, opaque(layer), box, pass.shape().stream_width()} {}
 
   MK_INLINE PushSink<Model> sink(bool with_shared = false) const {
     const Shape shape = shares.pass.shape();

@@ -118,7 +118,8 @@ struct Logits {
 };
 
 MK_INLINE Quad masked(const Logits& logits, int token, Quad scores) {
-  const u32 bits = logits.allowed ? peek_host(logits.allowed + token / 32) >> token % 32 : ~0u;
+  const u32 bits =
+      logits.allowed && token < logits.choosable ? peek_host(logits.allowed + token / 32) >> token % 32 : ~0u;
   return quad_of([&](int i) { return bits >> i & 1 ? scores[i] : minus_infinity(); });
 }
 

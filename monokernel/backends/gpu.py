@@ -1,6 +1,7 @@
 """The GPU back end: compiles the kernel for the model, and launches it cooperatively on PyTorch's stream."""
 
 import ctypes
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ from monokernel.backends.base import Backend, Kernel, Runs
 from monokernel.backends.compiler import Binary, Compiler
 from monokernel.backends.gpu_source import BLOCK_THREADS, CREW_BLOCKS, CREW_THREADS, Card, kernel_source
 from monokernel.errors import DeviceError, one_line
+
+# If two GPUs got two models' kernels in opposite orders, each would wait for the other.
+LAUNCHING = threading.RLock()
 
 
 class Geometry(NamedTuple):
@@ -98,12 +102,12 @@ class GpuKernel(Kernel):
     def launch(self, *launches: _core.Launch) -> Runs:
         card, streams = self._card, {index: torch.cuda.current_stream(index) for index in self._vendors}
         geometry = Geometry(card.blocks, BLOCK_THREADS[card.vendor], card.shared_bytes, cooperative=True)
-        if len(streams) > 1:  # every mailbox is empty before any rank can write to it
-            for emptied in [*map(GpuRun, streams.values())]:
-                emptied.join()
-        for place, index in enumerate(streams):
-            own = launches[place * card.local_ranks :][: card.local_ranks]
-            self._start(index, self._steps[index], geometry, b"".join(map(bytes, own)))
+        with LAUNCHING:
+            if len(streams) > 1:  # every mailbox is empty before any rank can write to it
+                Runs([*map(GpuRun, streams.values())]).join()
+            for place, index in enumerate(streams):
+                own = launches[place * card.local_ranks :][: card.local_ranks]
+                self._start(index, self._steps[index], geometry, b"".join(map(bytes, own)))
         return Runs([*map(GpuRun, streams.values())])
 
     def chore(self, chore: _core.Chore, rank: int = 0) -> None:
