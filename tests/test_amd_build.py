@@ -40,6 +40,7 @@ BUILDS = [
     (name, target, OTHERWISE.get(name, {}) if (index + side) % 2 else {})
     for index, name in enumerate(SHAPES)
     for side, target in enumerate(TARGETS)
+    if name != "gpt-oss-120b"  # only its counts differ
 ]
 SWEEP = [
     *((name, target, {}) for name in SHAPES | REAL_MODELS for target in TARGETS),

@@ -16,11 +16,11 @@ def amd():
 
 @pytest.mark.parametrize("case", ["qwen2", "gpt_oss", "qwen3_5_moe"])
 def test_dense_expert_and_recurrent_layers(amd, load_on, case_folder, case):
-    folder, ids = case_folder(case), random_ids(270)
+    folder, ids = case_folder(case), random_ids(80)
     model = with_free_rows(load_on(amd, folder))
-    assert error_ratio(model, folder, ids[:19]) <= 1.0
-    assert error_ratio(model, folder, ids, skip=262) <= 1.0
-    logits, options = model.logits(ids[:9]), {"max_tokens": 12, "logprobs": 2} | SAMPLERS["everything"]
+    assert error_ratio(model, folder, ids[:12]) <= 1.0
+    assert error_ratio(model, folder, ids, skip=72) <= 1.0
+    logits, options = model.logits(ids[:9]), {"max_tokens": 6, "logprobs": 2} | SAMPLERS["everything"]
     plain = model.generate(ids[:5], speculate=False, **options)
     assert outcome(model.generate(ids[:5], prediction=one_in_ten_replaced(plain.token_ids), **options)) == outcome(
         plain

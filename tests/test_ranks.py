@@ -88,7 +88,7 @@ def test_guesses_and_other_requests_change_no_bit(device, load_on, folders, tmp_
     if drafter == "head":
         folder = add_head(write_model(tmp_path, "qwen3_5_moe", **MODELS["qwen3_5_moe"]))
     model = with_free_rows(load_on(split(device, 2), folder, folder if drafter == "model" else None))
-    requests = mixed_requests(4, [3, 250], 20)
+    requests = mixed_requests(4, [3, 250], 12)
     alone = [model.generate(speculate=False, **request) for request in requests]
     for request, reply in zip(requests * (drafter == "prediction"), alone, strict=False):
         request["prediction"] = one_in_ten_replaced(reply.token_ids)

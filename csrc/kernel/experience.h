@@ -104,6 +104,7 @@ class Experience {
 
   MK_INLINE void trust_model() {
     agreement_ = 0.75f, trials_ = 6, idle_passes_ = 0;
+    MK_KEEP_LOOP
     for (int kind = 0; kind < kModelKinds; ++kind) chances_[kind] = model_prior(kind);
   }
 

@@ -160,7 +160,7 @@ MK_INLINE void keep_hidden_states(const auto& crew, const Chore& chore) {
 }
 
 template <class T>
-MK_INLINE void fuse(const auto& crew, const Chore& chore) {
+MK_INLINE void fuse_inputs(const auto& crew, const Chore& chore) {
   const Shape shape = crew.shape();
   crew.template each_squad<32>(2 * chore.count, [&](const auto& squad, int item) {
     const int token = item / 2;
@@ -177,7 +177,7 @@ MK_INLINE void run_chore_in(const Crew& crew, const Chore& chore) {
     if (chore.kind == ChoreKind::kGateHeads) return gate_heads<T>(crew, chore);
   }
   if constexpr (Crew::kWidest.fuses)
-    if (chore.kind == ChoreKind::kFuse) return fuse<T>(crew, chore);
+    if (chore.kind == ChoreKind::kFuse) return fuse_inputs<T>(crew, chore);
   switch (chore.kind) {
     case ChoreKind::kUnpack:
       return unpack<T>(crew, chore);

@@ -38,7 +38,8 @@ class Unit {
       if (kGroups == 0 || (half + 1) * kGroups % 2) continue;
       const Words& notes = sum_notes_[half * kGroups / 2];
       const Quad scales = quad_of([&](int i) { return scale(kNoteBytes == 1 ? notes[0] >> 8 * i : notes[i]); });
-      sums[side] = madd(group, scales, sums[side]), group = {};
+      // Else the compiler may put off every group's scaling until the tile ends, and spill them.
+      sums[side] = quad_of([&](int i) { return opaque(madd(group[i], scales[i], sums[side][i])); }), group = {};
     }
   }
 
