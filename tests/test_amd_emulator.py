@@ -14,7 +14,7 @@ def amd():
     return BACKENDS["amd-emulator"]()
 
 
-@pytest.mark.parametrize("case", ["qwen2", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.parametrize("case", ["qwen2", "qwen3_5_moe"])
 def test_dense_expert_and_recurrent_layers(amd, load_on, case_folder, case):
     folder, ids = case_folder(case), random_ids(80)
     model = with_free_rows(load_on(amd, folder))

@@ -35,6 +35,7 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_a_git_url(clone, tmp_path, chat_folder, model):
     pip = [sys.executable, "-m", "pip", "-q"]
     tools = os.environ | {"PATH": f"{sys.prefix}/bin{os.pathsep}{os.environ['PATH']}", "CXXFLAGS": "-DMK_QUICK_BUILD"}

@@ -191,7 +191,7 @@ def test_no_tokenizer(case_folder):
 
 
 def test_a_model_that_does_not_fit(folder, monkeypatch):
-    monkeypatch.setattr("monokernel.engine.Weights", None)  # nothing may be read
+    monkeypatch.setattr("monokernel.engine.load_ranks", None)  # nothing may be read
     with pytest.raises(NotEnoughMemoryError, match=r"needs .* GB, .* and 0.0001 GB is available"):
         monokernel.load(folder, max_memory=100_000)
     with pytest.raises(NotEnoughMemoryError, match=r"max_context=8000 needs .* max_context=\d+ fits"):

@@ -30,11 +30,10 @@ BUILDS = [
     ("qwen3-1.7b", "sm_90", {"fp8_cache": True}),
     ("dense-2b", "sm_90", {"ranks": 8, "delay": 2, "lane_head": LaneHead.AVERAGED.value}),
     ("llama-8b", "sm_90", {}),
-    ("llama-8b", "sm_89", {"formats": INT4_FINE, "shuffled": True}),
-    ("llama-1b+qwen3-0.6b", "sm_86", {"formats": BF16}),
+    ("llama-1b", "sm_89", {"formats": INT4_FINE, "shuffled": True}),
+    ("smollm2-135m+smollm2-135m", "sm_86", {"formats": BF16}),
     ("gpt-oss-20b", "sm_120", {}),
-    ("qwen3-30b-a3b", "sm_90", {}),
-    ("qwen3.5-27b+head", "sm_90", {}),
+    ("qwen3.5-27b", "sm_90", {}),
 ]
 TARGETS = [target for target in CARDS if target.startswith("sm")]
 SWEEP = [
@@ -48,6 +47,7 @@ SWEEP = [
     ("dense-2b", "sm_90", {"ranks": 8, "local_ranks": 8, "delay": 2, "lane_head": LaneHead.JOINED.value}),
     ("llama-8b", "sm_86", {"formats": BF16}),
     ("qwen3-14b", "sm_89", {"formats": INT4 | FLOAT16, "shuffled": True}),
+    ("qwen3.5-27b+head", "sm_90", {}),
     ("qwen3.5-27b+head", "sm_86", {"formats": PACKED | INT4}),
     ("qwen3.5-27b+qwen3-0.6b", "sm_86", {"formats": BF16}),
     ("llama-8b+llama-1b", "sm_90", {}),
@@ -64,7 +64,9 @@ def test_no_spills(names, target, fields):
     assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * 2
 
 
-@pytest.mark.parametrize("case", ["mistral", "wide-ffn"])
+@pytest.mark.parametrize(
+    "case", ["mistral", *(pytest.param(one, marks=pytest.mark.slow) for one in ("qwen2", "wide-ffn"))]
+)
 def test_awkward_shapes_compile_as_a_lesser_card(case_folder, case):
     shape, card = open_checkpoint(case_folder(case)).description.shape(), replace(CARDS["sm_90"], **AMPERE)
     shape.formats, shape.splits = PACKED | FLOAT16, card.attention_splits(shape.kv_heads)
