@@ -6,10 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from monokernel._core import MAX_RANKS, TILE_OUTPUTS, LaneHead
+from monokernel._core import TILE_OUTPUTS, LaneHead
 from monokernel.description import Attention, Description, FeedForward, Laned, Layer, Linear, Vector
 from monokernel.errors import UnsupportedModelError
 from monokernel.rope import Rope
+from monokernel.sharding import RANK_COUNTS
 from monokernel.skeleton import Skeleton
 
 DEFAULTS = {
@@ -36,7 +37,7 @@ class Config(PreTrainedConfig):
 def describe(config: PreTrainedConfig, stored: Collection[str]) -> Description:
     base, lanes, hidden = Skeleton(config, window=config.sliding_window), config.num_lanes, config.hidden_size
     base.require(
-        num_lanes=tuple(2**bits for bits in range(MAX_RANKS.bit_length())),
+        num_lanes=RANK_COUNTS,
         lm_head_type=("replicate",) if config.pre_norm_lane_agg or config.tie_word_embeddings else tuple(HEADS),
         broadcast_delay=tuple(range(1, config.num_hidden_layers + 2)),
         rope_scaling=(None,),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn.functional import pad
 
-from monokernel._core import TILE_OUTPUTS, UNIT_COLUMNS, LaneHead
+from monokernel._core import MAX_RANKS, UNIT_COLUMNS, LaneHead, Stage
 from monokernel.checkpoint import Checkpoint
 from monokernel.description import (
     Attention,
@@ -26,7 +26,7 @@ from monokernel.formats import Stored
 from monokernel.quantised import FINEST_GROUP, WHOLE_ROW, Code, Quantised
 from monokernel.tensors import Tensors
 
-RANK_COUNTS = (1, 2, 4, 8)
+RANK_COUNTS = tuple(2**bits for bits in range(MAX_RANKS.bit_length()))
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -126,7 +126,7 @@ class Cutter:
     def _head(self, head: Linear) -> Linear:
         if self._model.lane_head == LaneHead.JOINED:
             return self._by_columns(head)
-        width = -(-head.outputs // (self._ranks * TILE_OUTPUTS)) * TILE_OUTPUTS
+        width = replace(self._model, ranks=self._ranks).shape().outputs(Stage.HEAD)
         # A tied head has the embedding's name, and that stays whole.
         rows = Columns(self._rank * width, width).rows(head.outputs)
         return self._cut(head, rows, module=f"{head.module} (rank {self._rank})")
