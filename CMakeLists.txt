@@ -46,7 +46,7 @@ if(MONOKERNEL_MODULE)
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_core NO_EXTRAS csrc/module.cpp csrc/module_weights.cpp)
+  pybind11_add_module(_core NO_EXTRAS csrc/module.cpp csrc/module_records.cpp csrc/module_weights.cpp)
   target_compile_options(_core PRIVATE -O1)
   target_link_libraries(_core PRIVATE packer cpu_kernel)
 endif()

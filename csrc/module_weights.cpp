@@ -106,7 +106,8 @@ void bind_weights(py::module_& module) {
       .value("FP8_BLOCK", Format::kFp8Block)
       .value("INT4", Format::kInt4)
       .value("INT4_FINE", Format::kInt4Fine)
-      .value("FP4", Format::kFp4);
+      .value("FP4", Format::kFp4)
+      .value("INT8", Format::kInt8);
   py::enum_<Platform>(module, "Layout")
       .value("CPU", Platform::kCpu)
       .value("NVIDIA", Platform::kNvidia)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_RANKS: int
+MAX_TRACKS: int
 MAX_ROWS: int
 MAX_HEAD_DIM: int
 MAX_DELTA_DIM: int
@@ -41,6 +42,7 @@ class Format(Enum):
     INT4 = 5
     INT4_FINE = 6
     FP4 = 7
+    INT8 = 8
 
 class Layout(Enum):
     CPU = 0
@@ -66,7 +68,14 @@ class Stage(Enum):
     DOWN = 11
     EXPERT_DOWN = 12
     HEAD = 13
-    VOTE = 14
+    SCREEN = 14
+    VOTE = 15
+
+class Errand(Enum):
+    RESCORING = -5
+    SAMPLING = -4
+    LOOKING_UP = -3
+    PLANNING = -2
 
 class LayerKind(Enum):
     FULL = 0
@@ -138,6 +147,7 @@ class Shape(_Record):
     float16_embedding: bool
     fp8_cache: bool
     shuffled: bool
+    screened: bool
     formats: int
     @property
     def key_width(self) -> int: ...
@@ -178,6 +188,7 @@ class Workspace(_Record): ...
 class Sequence(_Record): ...
 class Snapshot(_Record): ...
 class States(_Record): ...
+class Trace(_Record): ...
 
 class Sampling(_Record):
     @property

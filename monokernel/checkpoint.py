@@ -109,7 +109,7 @@ def read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
     if not files.has("config.json"):
         raise CheckpointError(f"{files.name} has no config.json; GGUF files and adapters are not read")
     raw = files.read_json("config.json")
-    if (config_class := _config_class(family := raw.get("model_type"))) is None:
+    if (config_class := config_class_of(family := raw.get("model_type"))) is None:
         text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
         kinds = " and ".join(kind for field, kind in OTHER_ATTENTION.items() if text.get(field))
         why = (
@@ -129,7 +129,7 @@ def read_config(files: Files) -> tuple[dict[str, Any], PreTrainedConfig]:
     return raw, config
 
 
-def _config_class(family: object) -> type[PreTrainedConfig] | None:
+def config_class_of(family: object) -> type[PreTrainedConfig] | None:
     """A family that transformers lacks has a Config of its own."""
     if not isinstance(family, str) or family.removesuffix("_text") not in families():
         return None

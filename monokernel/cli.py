@@ -9,8 +9,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from monokernel.bench import command as bench
-from monokernel.bench.step_work import check_ranks
+from monokernel.bench.shapes import SHAPES
+from monokernel.bench.timing import PEERS
 from monokernel.errors import MonokernelError, PromptError, one_line
 from monokernel.info import report
 from monokernel.model import KV_CACHES, WEIGHTS, Model, load
@@ -19,6 +19,7 @@ from monokernel.outputs import Stats
 from monokernel.prompts import Prompt
 
 MODEL_HELP = "a Hugging Face model name or a folder"
+SUBJECT_HELP = f"a checkpoint, or a shape with random weights: {', '.join(SHAPES)}"
 OPTION_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "default: the context that is left"},
     "temperature": {"type": float, "help": "0 is greedy"},
@@ -45,9 +46,33 @@ LOAD_FLAGS: dict[str, dict[str, Any]] = {
     "max_context": {"type": int, "help": "default: the model's limit, or the most that fits"},
     "draft": {"help": "a smaller model with the same tokenizer, to guess tokens ahead"},
     "revision": {"help": "a branch, tag or commit on the Hub"},
-    "tensor_parallel": {"type": int, "metavar": "N", "help": "split the model over 1, 2, 4 or 8 cards"},
+    "tensor_parallel": {"type": int, "default": 1, "metavar": "N", "help": "split the model over 1, 2, 4 or 8 cards"},
 }
-BENCH_LOAD_FLAGS = ("device", "weights", "kv_cache", "draft", "tensor_parallel")
+PLACEMENT_FLAGS: dict[str, dict[str, Any]] = {
+    **{name: LOAD_FLAGS[name] for name in ("device", "weights", "kv_cache", "draft", "tensor_parallel")},
+    "exact_head": {"action": "store_true", "help": "leave the LM head out of --weights fp8 or int4"},
+    "one_card": {"action": "store_true", "help": "make the ranks shares of one GPU's multiprocessors"},
+    "as_ampere": {"action": "store_true", "help": "use no bulk copies and 99 KB of shared memory"},
+    "in_flight": {"type": int, "metavar": "KB", "help": "of weights on their way to each multiprocessor; default: 48"},
+}
+BENCH_FLAGS: dict[str, dict[str, Any]] = {
+    "prompt_tokens": {"type": int, "nargs": "+", "default": [32], "help": "one or more lengths; default: 32"},
+    "tokens": {"type": int, "default": 128, "help": "in the reply; default: 128"},
+    "repeats": {"type": int, "default": 3, "help": "the median of this many is shown; default: 3"},
+    "peers": {"nargs": "*", "choices": PEERS, "help": "default: transformers, and torch.compile on a GPU"},
+    "original": {"help": "a quantised checkpoint's 16-bit model, to compare its predictions with"},
+    "speculation": {"action": "store_true", "help": "also time drafts and shared steps; --draft implies it"},
+    "project": {"action": "store_true", "help": "run nothing, and work out the rate to expect"},
+    "card": {"help": "to project for: h100, which is the default, or h200"},
+    "delayed": {"action": "store_true", "help": "project Delayed Tensor Parallelism, as in Laneformer"},
+    "json": {"action": "store_true", "help": "print JSON and no table"},
+}
+PROFILE_FLAGS: dict[str, dict[str, Any]] = {
+    "prompt": {"help": "default: random ids"},
+    "prompt_tokens": {"type": int, "default": 32, "help": "of random ids; default: 32"},
+    "output": {"default": "profile", "metavar": "FOLDER", "help": "for timeline.svg and trace.json; default: profile"},
+    "max_tokens": {"type": int, "help": "default: 32"},
+}
 SERVE_FLAGS: dict[str, dict[str, Any]] = {
     "host": {"default": "127.0.0.1", "help": "any but a loopback address needs --api-key or --no-api-key"},
     "port": {"type": int, "default": 8000, "help": "default: 8000; 0 takes a free one"},
@@ -63,8 +88,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
-        if (ranks := getattr(arguments, "tensor_parallel", None)) is not None:
-            check_ranks(ranks)
         arguments.run(arguments)
     except (MonokernelError, ValueError) as error:
         print(f"monokernel: error: {one_line(error)}", file=sys.stderr)
@@ -103,9 +126,14 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="show the devices, the toolchain, and what would be chosen")
     info.set_defaults(run=lambda _: print(report()))
     benchmark = commands.add_parser("bench", help="check logits, then time the model beside its peers")
-    bench.add_arguments(benchmark)
-    _add_flags(benchmark, {name: LOAD_FLAGS[name] for name in BENCH_LOAD_FLAGS})
-    benchmark.set_defaults(run=bench.run)
+    benchmark.add_argument("models", nargs="+", metavar="model", help=SUBJECT_HELP)
+    _add_flags(benchmark, BENCH_FLAGS | PLACEMENT_FLAGS)
+    benchmark.set_defaults(run=_bench)
+
+    profile = commands.add_parser("profile", help="show where a step's time goes, from inside the kernel")
+    profile.add_argument("model", help=SUBJECT_HELP)
+    _add_flags(profile, OPTION_FLAGS | PROFILE_FLAGS | PLACEMENT_FLAGS)
+    profile.set_defaults(run=_profile)
     return parser
 
 
@@ -131,8 +159,16 @@ def _serve(arguments: argparse.Namespace) -> None:
     serve(lambda: _load(arguments), **{name: getattr(arguments, name) for name in SERVE_FLAGS})
 
 
-def _has_template(model: Model) -> bool:
-    return bool(model.tokenizer is not None and model.tokenizer.chat_template)
+def _bench(arguments: argparse.Namespace) -> None:
+    from monokernel.bench.command import run  # its peers take seconds to import
+
+    run(arguments)
+
+
+def _profile(arguments: argparse.Namespace) -> None:
+    from monokernel.profiling.command import run
+
+    run(arguments, _options(arguments))
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -141,8 +177,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     if not text:
         raise PromptError("the prompt is empty")
     with _load(arguments) as model:
-        chats = _has_template(model) and not arguments.raw
-        _print_reply(model, [{"role": "user", "content": text}] if chats else text, options, [])
+        _print_reply(model, text if arguments.raw else model.as_prompt(text), options, [])
 
 
 def _chat(arguments: argparse.Namespace) -> None:
@@ -151,7 +186,7 @@ def _chat(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with _load(arguments) as model:
-        if not _has_template(model):
+        if not model.has_template:
             raise PromptError(f"{model.name} has no chat template; use `monokernel generate`")
         print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
         while True:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import torch
@@ -12,16 +12,17 @@ from monokernel import _core
 from monokernel._core import Role
 from monokernel.backends.base import Backend
 from monokernel.checkpoint import Checkpoint
-from monokernel.errors import DeviceError, KernelError, UnsupportedModelError
+from monokernel.errors import DeviceError, KernelError, NotEnoughMemoryError, UnsupportedModelError
 from monokernel.instance import Instance
 from monokernel.job import Job
 from monokernel.kv_cache import Lease
 from monokernel.launcher import Launcher
 from monokernel.memory import Storage, divide_memory
+from monokernel.options import Settings
 from monokernel.scheduler import Scheduler
 from monokernel.sharding import shard, undivided_heads
 from monokernel.streaming import Arrivals
-from monokernel.weights import expected_bytes, load_ranks
+from monokernel.weights import expected_bytes, load_ranks, screen_sizes
 
 logger = logging.getLogger("monokernel")
 
@@ -45,7 +46,12 @@ class Engine:
         # A draft model's precision changes no token, and FP8 costs it almost no right guesses.
         storages = [storage, storage if storage.weights == "int4" else replace(storage, weights="fp8")]
         expected = sum(map(expected_bytes, (ranks[0] for ranks in shards), storages))
-        divide_memory(shapes, limit, expected, free, backend, storage)
+        context = divide_memory(shapes, limit, expected, free, backend, storage).max_context
+        screen_bytes, saved = screen_sizes(shards[0][0], storage)
+        screened_rows = backend.screened_rows(saved) if saved else 0
+        with suppress(NotEnoughMemoryError):  # a screen must not cost any context
+            with_screen = divide_memory(shapes, limit, expected + screen_bytes, free, backend, storage)
+            shapes[0].screened = screened_rows > 0 and with_screen.max_context == context
         weights = [load_ranks(shards[0], backend, shapes[0], storage)]
         weights += [load_ranks(draft, backend, shapes[1], storages[1], weights[0]) for draft in shards[1:]]
         nbytes = sum(max(one.nbytes for one in ranks) for ranks in weights)
@@ -59,7 +65,7 @@ class Engine:
             Instance(Role(index), weights[index], checkpoint.description.ropes, kernel, backend, budget)
             for index, checkpoint in enumerate(checkpoints)
         ]
-        self.launcher = Launcher(self.instances, kernel, backend, choosable)
+        self.launcher = Launcher(self.instances, kernel, backend, choosable, screened_rows * shapes[0].screened)
         self.scheduler = Scheduler(self.instances, self.launcher, backend, storage.prefix_cache)
         weakref.finalize(self, _finalise, self.scheduler)
         if kernel.is_new or backend.ranks > backend.local_ranks:  # the links between these devices are checked too
@@ -115,6 +121,8 @@ class Engine:
             expected = self.prefill_logits(tokens, routes)
             error = float((logits - expected).norm() / expected.norm().clamp(min=1e-30))
             finding = None if error <= SELF_CHECK_ERROR else f"its logits are {error:.0%} from the prefill path's"
+            if not finding and self.target.shape.screened and not self._screen_agrees(tokens[0]):
+                finding = "the screen of the LM head changes its tokens"
         except KernelError as failure:
             if not self.prefill_logits(tokens).isfinite().all():
                 raise  # both paths agree, so the weights are at fault
@@ -123,6 +131,14 @@ class Engine:
             raise DeviceError(
                 f'the kernel compiled for {self.backend.describe()} failed its check: {finding}; device="cpu" works'
             )
+
+    def _screen_agrees(self, first: int) -> bool:
+        """A request for logprobs reads the whole head."""
+        jobs = (Job([first], Settings(logprobs=wanted, speculate=False), 1) for wanted in (None, 0))
+        screened, exact = ([token.id for tokens in self.generate(job) for token in tokens] for job in jobs)
+        with self.scheduler.turn():
+            self.target.cache.forget()
+        return screened == exact
 
 
 def _with_lanes(backend: Backend, checkpoints: list[Checkpoint]) -> Backend:

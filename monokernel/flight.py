@@ -25,6 +25,7 @@ STAGE_NAMES = {
     Stage.DOWN: "the down projection",
     Stage.EXPERT_DOWN: "the experts' down projection",
     Stage.HEAD: "the LM head",
+    Stage.SCREEN: "the screen of the LM head",
     Stage.VOTE: "the vote",
 }
 PROGRESS_WORDS = 2
@@ -164,10 +165,15 @@ class Reply:
         return self._ending
 
 
-def _name_place(place: int, shapes: list[_core.Shape]) -> str:
+def locate(place: int, shapes: list[_core.Shape]) -> tuple[_core.Role, int | None, Stage | None]:
+    """The model, the layer and the stage of a place in a verdict or a trace. The embedding has neither of the last."""
     role, after = divmod(place + 1, _core.DRAFT_PLACES)
     shape, place = shapes[role], after - 1
-    name = "the embedding" if place < 0 else STAGE_NAMES[shape.stage_at(place)]
-    if 0 <= (layer := place // shape.layer_places) < shape.layers:
-        name += f" of layer {layer}"
-    return name + " of the draft model" * role
+    layer = place // shape.layer_places
+    return _core.Role(role), layer if 0 <= layer < shape.layers else None, None if place < 0 else shape.stage_at(place)
+
+
+def _name_place(place: int, shapes: list[_core.Shape]) -> str:
+    role, layer, stage = locate(place, shapes)
+    name = "the embedding" if stage is None else STAGE_NAMES[stage]
+    return name + f" of layer {layer}" * (layer is not None) + " of the draft model" * role.value

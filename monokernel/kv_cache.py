@@ -125,6 +125,9 @@ class KvCache:
         new.snapshots = self._snapshots(lease, related | {new: len(new.tokens)})
         self._kept = [*others, new][-MOST_CONVERSATIONS:]
 
+    def forget(self) -> None:
+        self._kept = []
+
     def reuse(self, tokens: list[int], lease: Lease, mark: Mark | None = None) -> None:
         """Gives the lease the longest prefix of the tokens that has entries."""
         self._share(tokens, lease)

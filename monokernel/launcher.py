@@ -21,15 +21,18 @@ LOWEST_TEMPERATURE = 1e-5
 
 
 class Launcher:
-    def __init__(self, instances: list[Instance], kernel: Kernel, backend: Backend, choosable: int) -> None:
-        self.max_rows = _core.MAX_ROWS
+    def __init__(
+        self, instances: list[Instance], kernel: Kernel, backend: Backend, choosable: int, screened_rows: int
+    ) -> None:
+        self.max_rows, self.screened_rows = _core.MAX_ROWS, screened_rows
+        self._traces: list[torch.Tensor] = []
         self._instances, self._kernel, self._backend, self._choosable = instances, kernel, backend, choosable
         self._outputs, words = max(one.shape.logit_width for one in instances), _core.BALLOT_WORDS * backend.workers
         self._ballots = [torch.empty(words * backend.ranks, dtype=torch.int32, device=at) for at in backend.devices]
         self._logits = [
             torch.empty(_core.MAX_ROWS + 1, self._outputs, dtype=torch.float32, device=at) for at in backend.devices
         ]
-        sizes = [instance.weights.bytes_per_token for instance in instances]
+        sizes = [instance.weights.bytes_per_token() for instance in instances]
         # Neighbouring tokens have about half of their experts in common.
         row_cost = backend.row_cost + instances[0].weights.expert_bytes_per_token / sizes[0] / 2
         self.assume_costs(row_cost, sizes[-1] / sizes[0], timed=True)
@@ -49,15 +52,29 @@ class Launcher:
         finally:
             self._experience = learnt
 
+    @contextmanager
+    def tracing(self, capacity: int) -> Iterator[list[torch.Tensor]]:
+        """Launches run a kernel that is built for a profile. The last one leaves its Trace::stamps, for each rank."""
+        usual, backend = self._kernel, self._backend
+        shapes, plans = [one.shape for one in self._instances], [one.weights.plan for one in self._instances]
+        self._kernel = backend.prepare(shapes, plans, profiles=True)
+        try:
+            size = (backend.workers, _core.MAX_TRACKS, capacity, 4)
+            self._traces = [torch.empty(size, dtype=torch.int32, device=device) for device in backend.devices]
+            yield self._traces
+        finally:
+            self._kernel, self._traces = usual, []
+
     def instances_for(self, job: Job) -> list[Instance]:
         return self._instances if job.speculates else self._instances[:1]
 
     def launch(self, flight: Flight) -> None:
         """No other launch may be running."""
-        flight.memory += [self._instances, self._ballots, self._logits, self._experience]
+        flight.memory += [self._instances, self._ballots, self._logits, self._experience, self._traces]
         positions = max(records[0].end for records in flight.requests)
         instances = [instance.records(positions) for instance in self._instances]
         ballots = [words.fill_(-1).data_ptr() for words in self._ballots]
+        traces = [_core.Trace(stamps=one.fill_(-1).data_ptr(), capacity=one.shape[2]) for one in self._traces]
         launches = [
             _core.Launch(
                 instances=[records[rank] for records in instances],
@@ -72,6 +89,8 @@ class Launcher:
                 requests=[records[rank] for records in flight.requests],
                 request_count=len(flight.requests),
                 max_rows=self.max_rows,
+                screened_rows=self.screened_rows,
+                trace=traces[rank] if traces else _core.Trace(),
                 workers=self._backend.workers,
                 rank=rank,
                 timeout_us=int(self._backend.timeout * 1e6),

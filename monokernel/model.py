@@ -29,7 +29,7 @@ from monokernel.options import Options, Settings, check_options, is_integer, rea
 from monokernel.outputs import Chunk, Completion
 from monokernel.parser import TAGS, ReplyForm, ReplyParser
 from monokernel.prompts import Encoder, Prompt, check_ids, encode_prediction, is_chat
-from monokernel.sharding import RANK_COUNTS
+from monokernel.sharding import check_ranks
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
@@ -55,11 +55,11 @@ def load(
         ("weights", weights, WEIGHTS),
         ("kv_cache", kv_cache, KV_CACHES),
         ("prefix_cache", prefix_cache, (True, False)),
-        ("tensor_parallel", tensor_parallel, RANK_COUNTS),
     ]
     for name, choice, allowed in choices:
         if choice not in allowed:
             raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {choice!r}")
+    check_ranks(tensor_parallel)
     for name, value in {"max_context": max_context, "max_memory": max_memory}.items():
         if value is not None and not (is_integer(value) and value >= 1):
             raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
@@ -151,6 +151,14 @@ class Model:
                 text, form = render_chat(prompt, self.tokenizer, settings)
                 prompt = self._encoder.rendered(text)
         return check_ids(prompt, self._vocabulary), form
+
+    def as_prompt(self, text: str) -> Prompt:
+        """A user's message, if the model has a chat template. Not part of the stable interface."""
+        return [{"role": "user", "content": text}] if self.has_template else text
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer is not None and self.tokenizer.chat_template)
 
     def logits(self, token_ids: Prompt) -> torch.Tensor:
         """float32 [len(token_ids), vocabulary] on the model's device, from the decode kernel."""

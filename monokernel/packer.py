@@ -17,6 +17,7 @@ from monokernel.memory import Storage
 from monokernel.projections import STACKED, Order, Projection
 from monokernel.quantised import Quantised, kernel_format
 from monokernel.quantiser import balancing_factors, head_factors, quantise
+from monokernel.screen import make_screen
 
 WANTED_FORMATS = {"auto": Format.PACKED, "bf16": Format.BF16, "fp8": Format.FP8, "int4": Format.INT4}
 # Small matrices whose outputs steer the others. They are never quantised at load.
@@ -124,6 +125,11 @@ class Packer:
             intake, parts = replace(intake, order=parts[0].sources), [replace(parts[0], sources=None)]
         return self._pack_codes(parts, projection, biases, reader.divisors), intake
 
+    def pack_screen(self, head: Projection, gains: torch.Tensor) -> tuple[PackedMatrix, torch.Tensor]:
+        """With its margins. `gains` are the last norm's."""
+        codes, margins = make_screen(self._plain(head)[0], gains[: self._shape.hidden])
+        return self._pack_codes([codes], head, None, None), torch.from_numpy(_in_order(margins, head))
+
     def _factors(self, parts: list[torch.Tensor], stage: Stage) -> torch.Tensor | None:
         """None where the input has no gain to take them, or has other readers."""
         model = self._checkpoint.description
@@ -186,7 +192,7 @@ class Packer:
         up_divisors: torch.Tensor | None,
     ) -> PackedMatrix:
         format = kernel_format(parts[0].code, min(part.group for part in parts))
-        own = [part.scales[:, 0] if format == Format.FP8 else torch.ones(len(part)) for part in parts]
+        own = [torch.ones(len(part)) if _core.unit_groups(format) else part.scales[:, 0] for part in parts]
         scales = _in_order(torch.cat(own), projection)
         for values in (scales, biases):
             if values is not None and up_divisors is not None:

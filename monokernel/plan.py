@@ -17,7 +17,7 @@ def make_plan(shape: Shape, workers: int, streams_ahead: bool) -> NDArray[np.int
     A worker that streams weights ahead is busy whichever stage they belong to, so the bytes between two waits for a
     route are evened out. Any other would idle, so each stage is.
     """
-    counts, idle = np.zeros((workers, Stage.HEAD.value + 1), np.int64), np.zeros(workers, np.int64)
+    counts, idle = np.zeros((workers, Stage.VOTE.value), np.int64), np.zeros(workers, np.int64)
 
     def deal(loads: NDArray[np.int64], *stages: Stage) -> NDArray[np.int64]:
         for stage in filter(shape.has, stages):
@@ -46,4 +46,5 @@ def make_plan(shape: Shape, workers: int, streams_ahead: bool) -> NDArray[np.int
     deal(loads, Stage.QKV)
     deal(loads, Stage.DELTA_IN, Stage.DELTA_RATES)
     deal(idle, Stage.HEAD)
+    counts[:, Stage.SCREEN.value] = counts[:, Stage.HEAD.value] * shape.screened
     return np.stack([counts.cumsum(0) - counts, counts], -1).astype(np.int32)

@@ -18,6 +18,7 @@ WHOLE_ROW = 2**30
 
 class Code(Enum):
     FP8 = "e4m3"
+    INT8 = "int8"
     INT4 = "int4"
     FP4 = "e2m1"
 
@@ -27,7 +28,7 @@ def kernel_format(code: Code, group: int) -> Format:
         return Format.FP8 if group == WHOLE_ROW else Format.FP8_BLOCK
     if code == Code.INT4:
         return Format.INT4_FINE if group == FINEST_GROUP else Format.INT4
-    return Format.FP4
+    return Format.INT8 if code == Code.INT8 else Format.FP4
 
 
 @dataclass(frozen=True)

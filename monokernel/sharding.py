@@ -30,6 +30,11 @@ RANK_COUNTS = tuple(2**bits for bits in range(MAX_RANKS.bit_length()))
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 
+def check_ranks(ranks: object) -> None:
+    if ranks not in RANK_COUNTS:
+        raise ValueError(f"tensor_parallel must be {' or '.join(map(str, RANK_COUNTS))}, not {ranks!r}")
+
+
 def shard(checkpoint: Checkpoint, ranks: int) -> list[Checkpoint]:
     if ranks == 1 and not checkpoint.description.lanes:
         return [checkpoint]

@@ -37,11 +37,19 @@ class Weights:
         description, head = checkpoint.description, shape.place(0, Stage.HEAD)
         self.shape, self.kinds = shape, [layer.kind for layer in description.layers]
         constants = read_constants(checkpoint, shape)
-        self.matrices, intakes = _pack_matrices(checkpoint, backend, shape, storage)
+        places = _own_projections(checkpoint)
+        most_bytes = sum(one.tiles_bytes(shape, Format.BF16) for one in places.values())
+        packer = Packer(checkpoint, shape, storage, backend, backend.arena(2 * most_bytes))
+        self.matrices, intakes = _pack_matrices(packer, places, shape)
+        formats = {matrix.format for matrix in self.matrices.values()}
+        if shape.screened:
+            screen, constants["margins"] = packer.pack_screen(places[head], constants["gains"][-1])
+            self.matrices[shape.place(0, Stage.SCREEN)] = screen
         self.nbytes = sum(matrix.nbytes for matrix in self.matrices.values())
         if target and shape.fuses:
             self.embedding: torch.Tensor = target.embedding
-            self.matrices[head], intakes[head] = target.matrices[target.shape.place(0, Stage.HEAD)], target.head_intake
+            self.matrices[head], intakes[head] = target.lightest_head, target.head_intake  # guesses need not be exact
+            formats.add(self.matrices[head].format)
         elif neighbour:
             self.embedding = neighbour.embedding
         else:
@@ -57,11 +65,14 @@ class Weights:
                     intake.divisors
                 )
         shape.shuffled = any(matrix.sources is not None for matrix in self.matrices.values())
-        shape.formats |= sum({1 << matrix.format.value for matrix in self.matrices.values()})
+        shape.formats |= sum(1 << format.value for format in formats)
         shape.float16_embedding = self.embedding.dtype == torch.float16
 
         self.plan = torch.from_numpy(make_plan(shape, backend.workers, backend.streams_ahead)).to(backend.device)
-        records = (self.matrices[at].record() if at in self.matrices else _core.Matrix() for at in range(head + 1))
+        records = (
+            self.matrices[at].record() if at in self.matrices else _core.Matrix()
+            for at in range(shape.place(0, Stage.VOTE))
+        )
         constants["matrices"] = torch.frombuffer(bytearray().join(map(bytes, records)), dtype=torch.uint8)
         self.tables = {name: tensor.contiguous().to(backend.device) for name, tensor in constants.items()}
         self.tables |= {"plan": self.plan, "embedding": self.embedding}
@@ -81,9 +92,17 @@ class Weights:
         return stacks and stacks * self.shape.picks // self.shape.experts
 
     @property
-    def bytes_per_token(self) -> int:
-        dense = (matrix for place, matrix in self.matrices.items() if self.shape.stage_at(place) not in STACKED)
-        return sum(matrix.nbytes for matrix in dense) + self.expert_bytes_per_token
+    def lightest_head(self) -> PackedMatrix:
+        return self.matrices[self.shape.place(0, Stage.SCREEN if self.shape.screened else Stage.HEAD)]
+
+    def bytes_per_token(self, screened: bool = False) -> int:
+        """The few tiles that follow a screen are not counted."""
+        apart = (*STACKED, Stage.HEAD, Stage.SCREEN)
+        layers = sum(
+            matrix.nbytes for place, matrix in self.matrices.items() if self.shape.stage_at(place) not in apart
+        )
+        head = self.lightest_head if screened else self.matrices[self.shape.place(0, Stage.HEAD)]
+        return layers + self.expert_bytes_per_token + head.nbytes
 
     def record(self) -> _core.Weights:
         return _core.Weights(**{name: tensor.data_ptr() for name, tensor in self.tables.items()})
@@ -110,6 +129,17 @@ def expected_bytes(checkpoint: Checkpoint, storage: Storage) -> int:
     return matrices + (0 if shape.fuses else 2 * shape.vocabulary * shape.stream_width)
 
 
+def screen_sizes(checkpoint: Checkpoint, storage: Storage) -> tuple[int, int]:
+    """The bytes of a screen of the LM head, and those that it saves a pass: none, if the head can have no screen."""
+    shape = checkpoint.description.shape()
+    head = projections(checkpoint.description)[shape.place(0, Stage.HEAD)]
+    format, size = expected_format(checkpoint, head, storage), head.tiles_bytes(shape, Format.INT8)
+    possible = (
+        format in (Format.PACKED, Format.FLOAT16) and storage.weights != "bf16" and not checkpoint.description.lanes
+    )
+    return size, head.tiles_bytes(shape, format) - size if possible else 0
+
+
 def _own_projections(checkpoint: Checkpoint) -> dict[int, Projection]:
     borrows = checkpoint.description.fusion is not None
     return {
@@ -120,12 +150,10 @@ def _own_projections(checkpoint: Checkpoint) -> dict[int, Projection]:
 
 
 def _pack_matrices(
-    checkpoint: Checkpoint, backend: Backend, shape: _core.Shape, storage: Storage
+    packer: Packer, places: dict[int, Projection], shape: _core.Shape
 ) -> tuple[dict[int, PackedMatrix], dict[int, Intake]]:
     """Last to first, since a matrix may need something of the one that feeds it."""
-    places = _own_projections(checkpoint)
     sizes = {place: projection.tiles_bytes(shape, Format.BF16) for place, projection in places.items()}
-    packer = Packer(checkpoint, shape, storage, backend, backend.arena(sum(sizes.values())))
     matrices, intakes = {}, dict[int, Intake]()
     with tqdm(desc="Packing", total=sum(sizes.values()), unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for place, projection in reversed(places.items()):

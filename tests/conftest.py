@@ -12,6 +12,7 @@ from hypothesis import settings
 import monokernel
 from monokernel.backends import choose_backend
 from monokernel.backends.cpu import CpuBackend
+from monokernel.backends.gpu import GpuBackend
 from monokernel.backends.gpu_source import AMPERE
 from monokernel.checkpoint import open_checkpoint
 from monokernel.memory import Storage
@@ -20,6 +21,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 
+
+GpuBackend.rescoring_bytes = 1  # so that tiny heads have screens too
 
 BACKENDS = {
     "cpu": lambda: CpuBackend(workers=2),

@@ -107,5 +107,5 @@ class EmulatedBackend(CpuBackend):
     def attention_splits(self, kv_heads):
         return max(self.card.attention_splits(kv_heads), 3)  # so that a few workers test the merge too
 
-    def prepare(self, shapes, plans):
-        return EmulatedKernel(kernel_source(shapes, plans, self.card))
+    def prepare(self, shapes, plans, profiles=False):
+        return EmulatedKernel(kernel_source(shapes, plans, self.card, profiles))

@@ -15,7 +15,9 @@ from monokernel.checkpoint import Checkpoint, describe
 from monokernel.plan import make_plan
 from monokernel.sharding import shard
 
-PACKED, BF16, FLOAT16, FP8, FP8_BLOCK, INT4, INT4_FINE, FP4 = (1 << value for value in range(len(Format.__members__)))
+PACKED, BF16, FLOAT16, FP8, FP8_BLOCK, INT4, INT4_FINE, FP4, INT8 = (
+    1 << value for value in range(len(Format.__members__))
+)
 REAL_MODELS = {
     "smollm2-135m": sized("llama", 576, 1536, 9, 3, 64, 30, 49152, True),
     "qwen2.5-7b": sized("qwen2", 3584, 18944, 28, 4, 128, 28, 152064, False),
@@ -43,7 +45,7 @@ def with_sweep(builds, sweep):
     return [*builds, *(pytest.param(*build, marks=pytest.mark.slow) for build in sweep if build not in builds)]
 
 
-def source_of(names, card, ranks=1, **fields):
+def source_of(names, card, ranks=1, profiles=False, **fields):
     """A second name is that of a draft model, or `head` for the model's own multi-token head."""
     with patch.dict(SHAPES, REAL_MODELS):
         first, *others = names.split("+")
@@ -56,7 +58,9 @@ def source_of(names, card, ranks=1, **fields):
         usual = {"formats": PACKED | FP4 * names.startswith("gpt-oss"), "splits": card.attention_splits(shape.kv_heads)}
         for field, value in (usual | fields).items():
             setattr(shape, field, value)
+    target = shapes[0]
+    target.screened = bool(target.formats & (PACKED | FLOAT16)) and not target.lane_head
     for draft in shapes[1:]:
-        draft.formats, shapes[0].keeps_hidden = FP8 | PACKED * draft.fuses, draft.fuses
+        draft.formats, target.keeps_hidden = FP8 | (PACKED | INT8) * draft.fuses, draft.fuses
     plans = [torch.from_numpy(make_plan(shape, card.workers, True)) for shape in shapes]
-    return kernel_source(shapes, plans, card)
+    return kernel_source(shapes, plans, card, profiles)

@@ -156,8 +156,8 @@ def test_formats(weights, quantization, float16, formats):
     ("arguments", "complaint"),
     [
         ("llama-1b --project --card tpu", "supported: h100, h200"),
-        ("llama-1b --project --tensor-parallel 3", "1, 2, 4, 8"),
-        ("llama-1b --project --tensor-parallel 0", "1, 2, 4, 8"),
+        ("llama-1b --project --tensor-parallel 3", "1 or 2 or 4 or 8"),
+        ("llama-1b --project --tensor-parallel 0", "1 or 2 or 4 or 8"),
         ("llama-1b --project --prompt-tokens 0", "at least 1 prompt token"),
         ("llama-1b --project --prompt-tokens 50000", "context of 40960"),
         ("llama-1b --project --delayed", "needs --tensor-parallel"),

@@ -29,6 +29,7 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+void bind_records(py::module_& module);
 void bind_weights(py::module_& module);
 
 }  // namespace mk::python

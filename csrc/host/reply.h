@@ -19,7 +19,7 @@ inline bool await_word(const u32* word, bool polls, std::chrono::microseconds pa
       sched_yield();
       continue;
     }
-    const long nap = duration_cast<nanoseconds>(polls ? 50us : patience).count();
+    const long nap = duration_cast<std::chrono::nanoseconds>(polls ? 50us : patience).count();
     const timespec limit{nap / 1'000'000'000, nap % 1'000'000'000};
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, kEmpty, &limit, nullptr, 0);
   }

@@ -6,7 +6,6 @@
 
 #include "kernel/pass.h"
 #include "kernel/planner.h"
-#include "kernel/sampler.h"
 
 namespace mk {
 
@@ -73,24 +72,17 @@ MK_INLINE bool run_draft_model(Worker& worker) {
   const auto model = worker.model<kDraft>();
   amend(worker, [&](Schedule& schedule) { plan_draft_pass(worker.launch, schedule, model.shape().fuses); });
   if (schedule.run_count == 0) return false;
-  run_pass(worker, model);
-  u32 microseconds = 0;
-  if (!schedule.samples) vote(worker, Choice{});
-  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index) {
-    const Run& run = schedule.runs[index];
-    if (!run.samples) continue;
+  const auto guess = [&](const Run& run) {
     const Choice choice = sample(worker, logits_of(worker, model, run.first_row + run.rows - 1));
-    if (!microseconds) microseconds = choice.microseconds;
     if (!worker.failing())
       amend(worker, [&](Schedule& schedule) { add_model_guess(schedule.seats[run.request], choice.draw); });
-  }
-  if (worker.failing()) return false;
-  amend(worker, [&](Schedule& schedule) {
+    return choice.microseconds;
+  };
+  run_and_sample(worker, model, guess, [](Schedule& schedule) {
     for (int index = 0; index < schedule.run_count; ++index)
       schedule.seats[schedule.runs[index].request].computed[kDraft] += schedule.runs[index].rows;
-    close_pass(schedule, kDraft, microseconds);
   });
-  return true;
+  return !worker.failing();
 }
 
 }  // namespace mk

@@ -1,4 +1,5 @@
-// What launches learn about the price and the worth of a guess. It changes how fast tokens come, and never which.
+// What launches learn about the price and the worth of a guess, and of the screen. It changes how fast tokens come, and
+// never which.
 #pragma once
 
 #include "kernel/shape.h"
@@ -28,7 +29,7 @@ class Experience {
   Experience() = default;
 
   // Costs are in passes of one row through the target. Unless `timed`, they stay as they are given.
-  Experience(float row_cost, float draft_cost, bool timed) : timed_(timed) {
+  Experience(float row_cost, float draft_cost, bool timed) : rescored_(0), timed_(timed) {
     for (int i = 0; i < kMaxRows; ++i) costs_[i] = 1 + i * row_cost, costs_[kMaxRows + i] = draft_cost * costs_[i];
     trust_model(), start_launch();
   }
@@ -50,7 +51,7 @@ class Experience {
     latest_[role] = now;
     if (role == kTarget && idle_passes_ > 0) latest_[kDraft].microseconds = 0;
     spent_ += costs_[now.kind];
-    if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay;
+    if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay, rescored_ *= kPaceDecay;
     idle_passes_ = role == kDraft ? 0 : idle_passes_ + 1;
     if (idle_passes_ == kPatience) trust_model();
   }
@@ -70,7 +71,12 @@ class Experience {
     move_towards(chances_[model_kind], right, 1.f / 32);
   }
 
+  // A screen that leaves much of the head to be read rests until that is forgotten.
+  MK_INLINE void count_rescoring(float share_of_head) { rescored_ += share_of_head; }
+  MK_INLINE bool screen_pays() const { return rescored_ < kMostRescored / (1 - kPaceDecay); }
+
  private:
+  static constexpr float kMostRescored = 0.03f;  // of the head, on average over all passes
   static constexpr float kTimingRate = 0.1f;
   static constexpr float kPaceDecay = 0.97f;
   static constexpr int kLongestMemory = 256;
@@ -113,6 +119,7 @@ class Experience {
   float agreement_;
   float spent_;
   float tokens_;
+  float rescored_;
   int trials_;
   int idle_passes_;
   bool timed_;

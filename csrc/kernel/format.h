@@ -23,8 +23,9 @@ enum class Format : u16 {
   kInt4,      // (code - zero) x scale. A note is a float32 scale whose low byte is replaced by 16 x zero
   kInt4Fine,  // the same, in groups of 32
   kFp4,       // e2m1 in groups of 32. A note is one byte, the exponent field of a float32 scale
+  kInt8,      // two's complement, with only the output's scale. The screen of the LM head has it
 };
-constexpr int kFormatCount = 8;
+constexpr int kFormatCount = 9;
 
 constexpr int kUnitColumns = 64;
 constexpr int kUnitWeights = kTileOutputs * kUnitColumns;
@@ -35,10 +36,10 @@ MK_INLINE constexpr bool is_int4(Format format) { return format == Format::kInt4
 MK_INLINE constexpr bool is_plain(Format format) { return format == Format::kBf16 || format == Format::kFloat16; }
 
 MK_INLINE constexpr int code_bits(Format format) {
-  return is_plain(format) ? 16 : format == Format::kPacked ? 12 : is_fp8(format) ? 8 : 4;
+  return is_plain(format) ? 16 : format == Format::kPacked ? 12 : is_fp8(format) || format == Format::kInt8 ? 8 : 4;
 }
 MK_INLINE constexpr int unit_groups(Format format) {
-  return format <= Format::kFp8 ? 0 : format <= Format::kInt4 ? 1 : 2;
+  return format <= Format::kFp8 || format == Format::kInt8 ? 0 : format <= Format::kInt4 ? 1 : 2;
 }
 MK_INLINE constexpr int code_bytes(Format format) { return kUnitWeights * code_bits(format) / 8; }
 MK_INLINE constexpr int note_bytes(Format format) { return format == Format::kFp4 ? 1 : 4; }

@@ -13,11 +13,11 @@ struct Span {
 };
 
 struct Weights {
-  const Matrix* matrices;  // by place. One with no tiles is not multiplied by
-  const Span* plan;        // [worker][stage], up to kHead. Those that add to the stream are equal: its owner keeps it
-  const u16* embedding;    // [vocabulary][stream_width]
-  const float* gains;      // [2 * layers + 1][stream_width]: each norm in the order they run
-  const u32* layer_kinds;  // [layer]
+  const Matrix* matrices;     // by place. One with no tiles is not multiplied by
+  const Span* plan;           // [worker][kPlannedStages]. Those that add to the stream are equal: its owner keeps it
+  const u16* embedding;       // [vocabulary][stream_width]
+  const float* gains;         // [2 * layers + 1][stream_width]: each norm in the order they run
+  const u32* layer_kinds;     // [layer]
   const u32* layer_ordinals;  // [layer]: its number among the recurrent layers, or among the others
 
   // The rest is there if the shape calls for it.
@@ -27,6 +27,7 @@ struct Weights {
   const float* taps;          // [recurrent layer][kTaps][delta_channels], the oldest input's first
   const float* decays;        // [recurrent layer][head][rate, bias of the step]
   const float* delta_gains;   // [recurrent layer][value_width]
+  const float* margins;       // [outputs(kHead)]: how far a logit can be from the screen's
   const float* hidden_gains;  // [the last norm's, then a multi-token head's of its two halves][stream_width]
 };
 
@@ -87,6 +88,8 @@ struct Sampling {
   u32* occurrences;     // [logit_width()]: the count in the reply, | kInPrompt. Null if there is no penalty
   const float* biases;  // [logit_width()], or null
 
+  MK_INLINE bool filters() const { return temperature > 0 && (top_k || top_p < 1 || is_finite(log_min_p)); }
+
   // The token, then its log probability and the likeliest (token, log probability) pairs if they are wanted.
   MK_INLINE int reply_words() const { return logprobs < 0 ? 1 : 2 + 2 * logprobs; }
 };
@@ -118,6 +121,20 @@ struct Request {
   // Host memory, or null: a position, then a bit for each token that may stand there. The host replaces both once it
   // has read the token.
   const u32* mask;
+
+  // Whether only its winner matters, and not the other logits. A mask in host memory is too slow to read twice.
+  MK_INLINE bool may_screen() const { return !logits && !mask && sampling.logprobs < 0 && !sampling.filters(); }
+};
+
+// What workers do between the places of a pass. In a trace they count as places, before the embedding's.
+enum Errand : int { kRescoring = -5, kSampling, kLookingUp, kPlanning };
+
+// A worker has a track for each warp of consumers. A stamp has the place that begins, the time, and the running totals
+// of each Wait. The times are nanoseconds, and wrap around.
+constexpr int kMaxTracks = 8;
+struct Trace {
+  Words* stamps;  // [worker][kMaxTracks][capacity], or null
+  int capacity;
 };
 
 struct Launch {
@@ -128,6 +145,8 @@ struct Launch {
   int max_rows;  // in a pass, unless there are more requests
   int workers;   // of this rank
   int rank;
+  int screened_rows;  // the most that a pass may have, and still read the screen in place of the LM head
+  Trace trace;
   u32 timeout_us;    // for any one wait
   const u32* yield;  // host memory. Anything but kEmpty ends the launch after the current step
 };

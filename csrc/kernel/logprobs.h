@@ -34,6 +34,7 @@ MK_INLINE void report_logprobs(Worker& worker, const Logits& row, int chosen, u3
   float peak = 0, log_mass = 0;
   for (int place = 0; place < greater(wanted, 1); ++place) {
     Survey survey;
+    worker.mark(kSampling);
     row.scan(worker, row.values, [&](int token, Quad four) {
       const Quad logits = row.without_padding(token, four);
       MK_UNROLL
@@ -43,7 +44,7 @@ MK_INLINE void report_logprobs(Worker& worker, const Logits& row, int chosen, u3
         if (token + i == chosen) survey.chosen = logits[i];
       }
       if (place > 0) return;
-      const float top = greater(survey.peak, greater(greater(logits[0], logits[1]), greater(logits[2], logits[3])));
+      const float top = greater(survey.peak, greatest(logits));
       survey.add_mass(top, total(quad_of([&](int i) { return exponential(logits[i] - top); })));
     });
     survey = vote(worker, survey);

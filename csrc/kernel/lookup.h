@@ -51,6 +51,7 @@ MK_LARGE void look_up(Worker& worker, int index) {
   Schedule& schedule = worker.schedule();
   Seat& seat = schedule.seats[index];
   const int next = seat.length + seat.firm, cursor = seat.cursor;
+  worker.mark(kLookingUp);
   worker.each(kGapLength, [&](int back) { schedule.recent[back] = seat.token(request, next - 1 - back); });
   worker.synchronize();
 

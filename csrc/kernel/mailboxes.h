@@ -50,7 +50,7 @@ class Mailboxes {
 
   // What a stage reads. The head reads the first mailbox of the layer after the last.
   MK_INLINE u32* input(int index, int layer, Stage stage) const {
-    return box(index, stage == kHead ? layers_ : layer, box_of(stage));
+    return box(index, stage >= kHead ? layers_ : layer, box_of(stage));
   }
   static MK_INLINE constexpr int squares_at(const Shape& shape) { return shape.stream_width() / 2; }
 

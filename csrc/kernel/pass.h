@@ -5,7 +5,7 @@
 #include "kernel/experts.h"
 #include "kernel/multi_token.h"
 #include "kernel/recurrence.h"
-#include "kernel/vote.h"
+#include "kernel/sampler.h"
 
 namespace mk {
 
@@ -44,14 +44,14 @@ MK_INLINE void feed_forward(Worker& worker, const Pass<Model>& pass, int layer) 
   }
 }
 
-// Leaves the logits where the rows say. The caller must hold a vote, and then call close_pass().
+// Leaves the logits where the rows say.
 template <class Model>
 MK_LARGE void run_pass(Worker& worker, const Model& model) {
   Schedule& schedule = worker.schedule();
   const int number = schedule.passes[model.role];
-  Pass<Model> pass{model, Mailboxes(model.shape(), model.instance.mailboxes, number), schedule.row_count};
+  Pass<Model> pass = schedule.pass(model);
   if (worker.first_thread()) {
-    worker.announce(pass, schedule.with_head);
+    worker.announce(pass, schedule.head);
     schedule.started = microseconds();
   }
   start_stream(worker, pass);
@@ -65,14 +65,29 @@ MK_LARGE void run_pass(Worker& worker, const Model& model) {
   if (model.shape().keeps_hidden || model.shape().fuses) keep_hidden_states(worker, pass);
   // A read of host memory is slow. Here it overlaps the wait for the last layer, and the head has time to spare.
   if (speaks(worker) && peek_host(worker.launch.yield) != kEmpty) worker.report(kYielded);
-  if (schedule.with_head) project_head(worker, pass);
+  if (schedule.head != kVote) project_head(worker, pass);
 }
 
-// `microseconds` is from the pass's first vote, or 0 if it sampled nothing.
-MK_INLINE void close_pass(Schedule& schedule, Role role, u32 microseconds) {
-  const bool warm = schedule.passes[role]++ > 0;
-  schedule.rows_to_empty[role] = schedule.row_count;
-  if (warm && microseconds) schedule.experience.time(role, schedule.row_count, microseconds);
+// Runs the planned pass, and calls sample(run) for each run that samples, which returns how long the pass has taken.
+// Then, unless the pass has failed, advance(schedule) takes in the rows.
+template <class Model, class Sample, class Advance>
+MK_INLINE void run_and_sample(Worker& worker, const Model& model, Sample sample, Advance advance) {
+  const Schedule& schedule = worker.schedule();
+  run_pass(worker, model);
+  u32 microseconds = 0;
+  if (!schedule.samples) vote(worker, Choice{});
+  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index) {
+    if (!schedule.runs[index].samples) continue;
+    const u32 so_far = sample(schedule.runs[index]);
+    if (!microseconds) microseconds = so_far;
+  }
+  if (worker.failing()) return;
+  amend(worker, [&](Schedule& schedule) {
+    advance(schedule);
+    const bool warm = schedule.passes[model.role]++ > 0;
+    schedule.rows_to_empty[model.role] = schedule.row_count;
+    if (warm && microseconds) schedule.experience.time(model.role, schedule.row_count, microseconds);
+  });
 }
 
 }  // namespace mk

@@ -60,12 +60,20 @@ MK_INLINE void deal_guessed_rows(const Launch& launch, Schedule& schedule) {
   for (; taken > kept; --taken, takers >>= 4) --schedule.seats[takers & 15].rows;
 }
 
+MK_INLINE bool screen_serves(const Launch& launch, const Schedule& schedule) {
+  bool serves = schedule.samples && schedule.row_count <= launch.screened_rows && schedule.experience.screen_pays();
+  for (int index = 0; index < schedule.run_count; ++index)
+    serves &= launch.requests[schedule.runs[index].request].may_screen();
+  return serves;
+}
+
 MK_INLINE void plan_target_pass(const Launch& launch, Schedule& schedule) {
   if (schedule.drafting) deal_guessed_rows(launch, schedule);
   schedule.clear_runs();
   for (int index = 0; index < launch.request_count; ++index)
     if (const Seat& seat = schedule.seats[index]; seat.live)
       schedule.add_run(launch, kTarget, index, seat.rows, seat.length - 1);
+  if (screen_serves(launch, schedule)) schedule.head = kScreen;
 }
 
 }  // namespace mk

@@ -88,9 +88,10 @@ struct StreamSink {
 struct LogitSink : Sink {
   Worker& worker;
   int first;
+  bool exact = true;  // the screen's sums may overflow where the head's do not
 
   MK_INLINE void take(int row, int output, Quad logits, int) const {
-    if (!is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
+    if (exact && !is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
     if (float* to = worker.schedule().rows[row].logits) store4(to + first + output, bit_cast<Words>(logits));
   }
 };
@@ -217,6 +218,12 @@ MK_INLINE void project_into_stream(Worker& worker, const Pass<Model>& pass, int 
 template <class Model>
 MK_INLINE void project_head(Worker& worker, const Pass<Model>& pass) {
   const LogitSink sink{{}, worker, pass.shape().first_logit(worker.launch.rank)};
+  if constexpr (Model::kWidest.screened) {
+    if (worker.schedule().head == kScreen) {
+      project<kScreen>(worker, pass, 0, LogitSink{{}, worker, sink.first, false});
+      return worker.synchronize();
+    }
+  }
   if constexpr (Model::kWidest.lane_head == kJoinedLanes) {
     if (pass.shape().lane_head == kJoinedLanes) {
       const Shares<Model> lanes{worker, pass, pass.shape().layers, kClosingShares, pass.shape().outputs(kHead)};

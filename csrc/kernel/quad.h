@@ -20,6 +20,7 @@ MK_INLINE Quad operator*(Quad a, float b) { return a * all(b); }
 MK_INLINE Quad madd(Quad a, Quad b, Quad c) {
   return {{madd(a[0], b[0], c[0]), madd(a[1], b[1], c[1]), madd(a[2], b[2], c[2]), madd(a[3], b[3], c[3])}};
 }
+MK_INLINE float greatest(Quad a) { return greater(greater(a[0], a[1]), greater(a[2], a[3])); }
 MK_INLINE float total(Quad a) { return (a[0] + a[2]) + (a[1] + a[3]); }
 
 // Eight bf16 values are a quad of even elements and a quad of odd ones.

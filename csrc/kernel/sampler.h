@@ -37,8 +37,7 @@ struct Draw {
   // Enters four consecutive tokens. A score of minus infinity cannot win.
   MK_INLINE void enter(const Sampling& sampling, int position, int first_token, Quad scores) {
     const bool greedy = sampling.temperature == 0;
-    const float best = greater(greater(scores[0], scores[1]), greater(scores[2], scores[3]));
-    if (best + (greedy ? 0.f : kLargestGumbel) < runner_up) return;
+    if (greatest(scores) + (greedy ? 0.f : kLargestGumbel) < runner_up) return;
     const Words bits = greedy ? Words{} : noise_bits(sampling.seed, position, first_token);
     MK_UNROLL
     for (int i = 0; i < 4; ++i)
@@ -89,10 +88,6 @@ struct Census {
     verdict = lesser(verdict, other.verdict);
   }
 };
-
-MK_INLINE bool filters(const Sampling& sampling) {
-  return sampling.temperature > 0 && (sampling.top_k || sampling.top_p < 1 || is_finite(sampling.log_min_p));
-}
 
 // One row's logits, as a worker sees them.
 struct Logits {
@@ -165,6 +160,7 @@ MK_INLINE float top_k_threshold(Worker& worker, const Logits& logits, float peak
       return start + u32(u64(width) * (i + 1) / (Census::kThresholds + 1));
     };
     Census census;
+    worker.mark(kSampling);
     logits.scan(worker, worker.launch.workspace.scores, [&](int, Quad scores) {
       MK_UNROLL
       for (int i = 0; i < Census::kThresholds; ++i) {
@@ -195,6 +191,7 @@ MK_INLINE void filter(Worker& worker, const Logits& logits, Choice& choice) {
   do {
     const Rank winner = choice.draw.rank;
     Challenge challenge;
+    worker.mark(kSampling);
     logits.scan(worker, worker.launch.workspace.scores, [&](int token, Quad scores) {
       const Quad rivals = quad_of([&](int i) {
         const bool above = Rank{scores[i], token + i}.above(winner);
@@ -218,22 +215,27 @@ MK_INLINE void filter(Worker& worker, const Logits& logits, Choice& choice) {
   } while (choice.draw.rank.token != peak.token);
 }
 
+MK_INLINE u32 pass_microseconds(Worker& worker) {
+  return speaks(worker) ? lesser(microseconds() - worker.schedule().started, kEmpty - 1) : 0;
+}
+
 // Votes on the token that follows a row. It means nothing if the worker is then failing().
 MK_LARGE Choice sample(Worker& worker, const Logits& logits) {
   const Sampling& sampling = logits.sampling;
   Choice choice;
-  if (speaks(worker)) choice.microseconds = lesser(microseconds() - worker.schedule().started, kEmpty - 1);
+  worker.mark(kSampling);
+  choice.microseconds = pass_microseconds(worker);
   logits.scan(worker, logits.values, [&](int token, Quad four) {
     const Quad scores = masked(logits, token, logits.without_padding(token, scored(sampling, token, four)));
     choice.draw.enter(sampling, logits.position, token, scores);
-    if (!filters(sampling)) return;
+    if (!sampling.filters()) return;
     store4(worker.launch.workspace.scores + token, bit_cast<Words>(scores));
     MK_UNROLL
     for (int i = 0; i < 4; ++i)
       if (const Rank rank{scores[i], token + i}; rank.above(choice.peak)) choice.peak = rank;
   });
   choice = vote(worker, choice);
-  if (!failed(choice.verdict) && filters(sampling)) filter(worker, logits, choice);
+  if (!failed(choice.verdict) && sampling.filters()) filter(worker, logits, choice);
   return choice;
 }
 

@@ -51,6 +51,18 @@ struct Row {
   int run;
 };
 
+// The schedule's rows, on their way through one model.
+template <class Model>
+struct Pass : Model {
+  Mailboxes boxes;
+  int rows;
+
+  MK_INLINE const Weights& weights() const { return this->instance.weights; }
+  MK_INLINE int place(int layer, Stage stage) const {
+    return this->role * kDraftPlaces + this->shape().place(layer, stage);
+  }
+};
+
 struct Schedule {
   Seat seats[kMaxRequests];
   Experience experience;
@@ -63,7 +75,7 @@ struct Schedule {
   Row rows[kMaxRows];
   int run_count;
   int row_count;
-  bool with_head;
+  Stage head;  // kHead, kScreen, or kVote if no row needs logits
   bool samples;
   bool spans_pages;
   u32 started;  // microseconds
@@ -71,6 +83,10 @@ struct Schedule {
   int passes[kRoles];
   int rows_to_empty[kRoles];
 
+  template <class Model>
+  MK_INLINE Pass<Model> pass(const Model& model) const {
+    return {model, Mailboxes(model.shape(), model.instance.mailboxes, passes[model.role]), row_count};
+  }
   MK_INLINE const Run& run_of(int row) const { return runs[rows[row].run]; }
 
   // That a guess is right, if those before it are.
@@ -86,7 +102,7 @@ struct Schedule {
       move_towards(seat.chances[guess.kind], guess.token == token, 1.f / 16);
   }
 
-  MK_INLINE void clear_runs() { run_count = row_count = 0, with_head = samples = spans_pages = false; }
+  MK_INLINE void clear_runs() { run_count = row_count = 0, head = kVote, samples = spans_pages = false; }
 
   // Adds a request's next rows. Those at `sampled_from` or later are followed by a token that is to be sampled.
   MK_INLINE void add_run(const Launch& launch, Role role, int index, int count, int sampled_from) {
@@ -100,20 +116,9 @@ struct Schedule {
                                  : launch.workspace.logits + row_count * outputs;
       rows[row_count] = {position >= wanted_from ? to : nullptr, run_count};
     }
-    with_head |= wanted, samples |= runs[run_count].samples, spans_pages |= start + count > kPagePositions;
+    if (wanted) head = kHead;
+    samples |= runs[run_count].samples, spans_pages |= start + count > kPagePositions;
     ++run_count;
-  }
-};
-
-// The schedule's rows, on their way through one model.
-template <class Model>
-struct Pass : Model {
-  Mailboxes boxes;
-  int rows;
-
-  MK_INLINE const Weights& weights() const { return this->instance.weights; }
-  MK_INLINE int place(int layer, Stage stage) const {
-    return this->role * kDraftPlaces + this->shape().place(layer, stage);
   }
 };
 

@@ -21,14 +21,16 @@ enum Stage : int {
   kDown,
   kExpertDown,
   kHead,
+  kScreen,  // may take the head's place: see screen.h
   kVote,
 };
 constexpr int kLayerStages = kHead;
+constexpr int kPlannedStages = kVote;
 
 // These multiply the RMS-normalised residual stream.
 MK_INLINE constexpr bool reads_stream(Stage stage) {
   return stage == kQkv || stage == kDeltaIn || stage == kDeltaRates || stage == kRouter || stage == kGateUp ||
-         stage == kExpertGateUp || stage == kHead;
+         stage == kExpertGateUp || stage == kHead || stage == kScreen;
 }
 // The experts' matrices are stacked into one.
 MK_INLINE constexpr bool is_stacked(Stage stage) { return stage == kExpertGateUp || stage == kExpertDown; }
@@ -98,7 +100,8 @@ struct Shape {
   bool float16_embedding;  // else bf16
   bool fp8_cache;          // else bf16
   bool shuffled;           // some matrix is
-  u32 formats;             // bit f is set if some matrix has Format f
+  bool screened;           // the head has a screen
+  u32 formats;             // bit f is set if some matrix, the screen aside, has Format f
 
   // Sizes padded with zeros, so that every mailbox is a whole number of 16-byte loads.
   MK_INLINE constexpr int stream_width() const { return round_up(hidden, 4 * kTileOutputs); }
@@ -112,6 +115,7 @@ struct Shape {
 
   MK_INLINE constexpr bool has(Stage stage) const {
     if (stage == kFuse) return fuses;
+    if (stage == kScreen) return screened;
     if (stage >= kDeltaIn && stage <= kDeltaOut) return recurrent_layers > 0;
     if (stage == kGateUp || stage == kDown) return ffn > 0;
     return stage == kRouter || is_stacked(stage) ? experts > 0 : true;
@@ -134,7 +138,7 @@ struct Shape {
                        : stage == kRouter       ? experts + (ffn > 0)
                        : stage == kGateUp       ? 2 * columns(kDown)
                        : stage == kExpertGateUp ? 2 * columns(kExpertDown)
-                       : stage == kHead         ? ceil_div(vocabulary, head_ranks())
+                       : stage >= kHead         ? ceil_div(vocabulary, head_ranks())
                                                 : stream_width();
     return round_up(needed, kTileOutputs);
   }
@@ -161,8 +165,11 @@ struct Shape {
     for (int stage = kLayerStages - 1; stage >= 0; --stage) stages = has(Stage(stage)) ? stages << 4 | stage : stages;
     return Stage(stages >> u32(place) % layer_places() * 4 & 15);
   }
-  MK_INLINE constexpr int matrices() const { return place(0, kHead) + 1; }
+  MK_INLINE constexpr int matrices() const { return place(0, kVote); }
 
+  MK_INLINE constexpr u32 formats_of(Stage stage) const {
+    return stage == kScreen ? 1u << int(Format::kInt8) : formats;
+  }
   MK_INLINE constexpr bool uses(Format format) const { return formats >> static_cast<int>(format) & 1; }
 
   // A KV page is any hidden states, [position][stream_width] in bf16, and then [attention layer][KV head][block][keys,

@@ -52,29 +52,20 @@ MK_INLINE void advance_prompts(Worker& worker, Schedule& schedule) {
 
 MK_INLINE void step(Worker& worker) {
   const Schedule& schedule = worker.schedule();
+  worker.mark(kPlanning);
   amend(worker, [&](Schedule& schedule) { deal_known_rows(worker.launch, schedule); });
   if (schedule.drafting) draft(worker);
   if (worker.failing()) return;
   amend(worker, [&](Schedule& schedule) { plan_target_pass(worker.launch, schedule); });
-  run_pass(worker, worker.model<kTarget>());
-
-  u32 microseconds = 0;
-  if (!schedule.samples) vote(worker, Choice{});
-  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index) {
-    if (!schedule.runs[index].samples) continue;
-    const u32 so_far = verify(worker, schedule.runs[index]);
-    if (!microseconds) microseconds = so_far;
-  }
-  if (worker.failing()) return;
-  amend(worker, [&](Schedule& schedule) {
-    advance_prompts(worker, schedule);
-    close_pass(schedule, kTarget, microseconds);
-  });
+  run_and_sample(
+      worker, worker.model<kTarget>(), [&](const Run& run) { return verify(worker, run); },
+      [&](Schedule& schedule) { advance_prompts(worker, schedule); });
 }
 
 MK_INLINE void run_requests(Worker& worker) {
   take_seats(worker);
   while (worker.schedule().live && worker.agreed == kFine) step(worker);
+  worker.mark(kPlanning);
   worker.watchdog.testify(ranks(worker));
   amend(worker, [&](Schedule& schedule) {
     // After a stall, another worker may not have read it yet.

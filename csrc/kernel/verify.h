@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernel/logprobs.h"
+#include "kernel/screen.h"
 
 namespace mk {
 
@@ -81,7 +82,7 @@ MK_INLINE u32 verify(Worker& worker, const Run& run) {
         break;
       }
     }
-    const Choice choice = sample(worker, logits);
+    const Choice choice = sample_row(worker, worker.model<kTarget>(), logits, first + depth);
     if (depth == 0) microseconds = choice.microseconds;
     if (worker.failing()) break;
     const int token = choice.draw.rank.token;

@@ -1,7 +1,7 @@
 // Bounds every wait. The platform's memory and clock verbs must be declared first.
 #pragma once
 
-#include "kernel/launch.h"
+#include "kernel/stopwatch.h"
 
 namespace mk {
 
@@ -16,7 +16,9 @@ MK_INLINE Words postable(Quad x) { return {{postable(x[0]), postable(x[1]), post
 // barrier of the pass, and the vote ends the launch.
 class Watchdog {
  public:
-  MK_INLINE explicit Watchdog(const Launch& launch) : launch_(launch) {}
+  Stopwatch stopwatch;
+
+  MK_INLINE explicit Watchdog(const Launch& launch, bool timed = false) : stopwatch(timed), launch_(launch) {}
 
   MK_INLINE void enter(int place) { place_ = place; }
   MK_INLINE int place() const { return place_; }
@@ -32,19 +34,8 @@ class Watchdog {
 
   // With kHeedAbort false, only this thread's own timeout ends the wait.
   template <bool kHeedAbort = true, class Ready>
-  MK_INLINE void wait(Ready ready) {
-    u32 waited = 0, last = 0;
-    for (u32 spins = 1; !ready() && !gave_up(); ++spins) {
-      relax(spins);
-      if (spins % kSpinsPerCheck) continue;
-      const u32 now = microseconds();
-      if (spins > kSpinsPerCheck) waited += lesser(now - last, kLongestTick);
-      last = now;
-      if (waited > launch_.timeout_us || (kHeedAbort && peek(launch_.workspace.abort) != kEmpty)) {
-        post(launch_.workspace.abort, 0);
-        gave_up_at_ = place_;
-      }
-    }
+  MK_INLINE void wait(Ready ready, Wait kind = kForActivations) {
+    stopwatch.during(kind, [&] { spin<kHeedAbort>(ready); });
   }
 
   // Polls the vectors side by side until no word is empty. One that starts out filled is left as it is.
@@ -69,6 +60,22 @@ class Watchdog {
   }
 
  private:
+  template <bool kHeedAbort, class Ready>
+  MK_INLINE void spin(Ready& ready) {
+    u32 waited = 0, last = 0;
+    for (u32 spins = 1; !ready() && !gave_up(); ++spins) {
+      relax(spins);
+      if (spins % kSpinsPerCheck) continue;
+      const u32 now = microseconds();
+      if (spins > kSpinsPerCheck) waited += lesser(now - last, kLongestTick);
+      last = now;
+      if (waited > launch_.timeout_us || (kHeedAbort && peek(launch_.workspace.abort) != kEmpty)) {
+        post(launch_.workspace.abort, 0);
+        gave_up_at_ = place_;
+      }
+    }
+  }
+
   // A longer gap between two checks means that the whole process was suspended, which is not a stall.
   static constexpr u32 kLongestTick = 250'000;
 

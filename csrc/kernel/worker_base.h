@@ -18,7 +18,8 @@ struct WorkerBase {
   u32 agreed = kFine;   // the last vote's
   int ballot_box = 0;
 
-  MK_INLINE WorkerBase(const Launch& launch, int index) : launch(launch), index(index), watchdog(launch) {}
+  MK_INLINE WorkerBase(const Launch& launch, int index)
+      : launch(launch), index(index), watchdog(launch, launch.trace.stamps) {}
   MK_INLINE void report(u32 finding) { verdict = lesser(verdict, finding); }
   MK_INLINE bool failing() const { return failed(agreed); }
 };

@@ -93,6 +93,10 @@ class Backend(ABC):
     def attention_splits(self, kv_heads: int) -> int: ...
 
     @abstractmethod
+    def screened_rows(self, saved_bytes: int) -> int:
+        """The most rows in a pass for which a screen of the LM head pays, if it saves a rank this much reading."""
+
+    @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod
@@ -110,5 +114,5 @@ class Backend(ABC):
         """int32 memory that both the host and a running kernel can reach."""
 
     @abstractmethod
-    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> Kernel:
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor], profiles: bool = False) -> Kernel:
         """For the target, then any draft model."""

@@ -70,6 +70,10 @@ class CpuBackend(Backend):
         """The same for any number of threads, so that their number changes no logit."""
         return 8
 
+    def screened_rows(self, saved_bytes: int) -> int:
+        """With more, a pass is bound by its arithmetic."""
+        return 2
+
     def synchronize(self) -> None:
         """A run that is dropped has already waited for its threads."""
 
@@ -85,5 +89,5 @@ class CpuBackend(Backend):
     def host_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int32)
 
-    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> CpuKernel:
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor], profiles: bool = False) -> CpuKernel:
         return CpuKernel(self.target, self._threads)

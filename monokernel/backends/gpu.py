@@ -132,6 +132,7 @@ class GpuBackend(Backend):
     wakes_host = False
     timeout = 5.0
     row_cost = 0.02
+    rescoring_bytes = 20_000_000  # an estimate of what streams during a row's extra vote and tiles: 6 us on an H100
     prefill_dtype = torch.bfloat16
     longest_by_rows = 64
     longest_chunk = 32768
@@ -173,6 +174,9 @@ class GpuBackend(Backend):
     def attention_splits(self, kv_heads: int) -> int:
         return self.card.attention_splits(kv_heads)
 
+    def screened_rows(self, saved_bytes: int) -> int:
+        return saved_bytes // self.rescoring_bytes
+
     def synchronize(self) -> None:
         with _device_errors():
             for index in self._vendors:
@@ -193,9 +197,9 @@ class GpuBackend(Backend):
     def host_words(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int32, pin_memory=True)
 
-    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor]) -> GpuKernel:
+    def prepare(self, shapes: list[_core.Shape], plans: list[torch.Tensor], profiles: bool = False) -> GpuKernel:
         compiler = self._vendors[self.device.index].compiler
-        binary = Binary(compiler, kernel_source(shapes, plans, self.card), self.card.architecture)
+        binary = Binary(compiler, kernel_source(shapes, plans, self.card, profiles), self.card.architecture)
         return GpuKernel(self._vendors, binary, self.card)
 
 

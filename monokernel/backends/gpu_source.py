@@ -28,6 +28,7 @@ class Card:
     l2_bytes: int = 0
     bulk_copies: bool = False
     bytes_per_cycle: int = 1  # of memory bandwidth, for one multiprocessor
+    in_flight_bytes: int = 48 * 1024  # on an H100 much less starves the memory bus, and polls queue behind more
 
     @property
     def vendor(self) -> str:
@@ -49,11 +50,12 @@ class Card:
         return min(max(self.workers // kv_heads, 1), MOST_SPLITS)
 
 
-def kernel_source(shapes: list[Shape], plans: list[torch.Tensor], card: Card) -> str:
-    tuning = {name: getattr(card, name) for name in ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle")}
+def kernel_source(shapes: list[Shape], plans: list[torch.Tensor], card: Card, profiles: bool = False) -> str:
+    copied = ("shared_bytes", "l2_bytes", "bulk_copies", "bytes_per_cycle", "in_flight_bytes")
+    tuning = {name: getattr(card, name) for name in copied}
     tuning["chiplets"] = 1 if card.blocks % card.chiplets else card.chiplets
     tuning["residual_tiles"] = max(int(plan[:, Stage.OUTPUT.value, 1].max()) for plan in plans)
-    tuning |= {"draft": len(shapes) > 1, "local_ranks": card.local_ranks}
+    tuning |= {"draft": len(shapes) > 1, "profiles": profiles, "local_ranks": card.local_ranks}
     target, draft = (_initialiser({name: getattr(shapes[at], name) for name in SHAPE_FIELDS}) for at in (0, -1))
     return f"""\
 #ifdef __HIP__

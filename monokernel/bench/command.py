@@ -1,12 +1,10 @@
-"""The arguments and the output of `monokernel bench`."""
+"""The output of `monokernel bench`."""
 
 import argparse
 import gc
 import json
-import sys
 import tempfile
 from dataclasses import asdict, fields, replace
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,34 +14,10 @@ from transformers.utils import logging as transformers_logging
 from monokernel.backends import choose_backend
 from monokernel.bench import project_command
 from monokernel.bench.bandwidth import read_bandwidth
-from monokernel.bench.measure import PEERS, Result, Setup, measure
-from monokernel.bench.projection import CARDS
-from monokernel.bench.random_weights import RandomTensors, write_checkpoint
-from monokernel.bench.shapes import SHAPES, UNWRITTEN, shape_config
-from monokernel.checkpoint import open_checkpoint
+from monokernel.bench.measure import Result, Setup, measure
+from monokernel.bench.subject import Placement, opener_of
+from monokernel.bench.timing import PEERS
 from monokernel.memory import gigabytes
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shapes = ", ".join(SHAPES)
-    parser.add_argument(
-        "models", nargs="+", metavar="model", help=f"a checkpoint, or a shape with random weights: {shapes}"
-    )
-    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[32], help="one or more lengths; default: 32")
-    parser.add_argument("--tokens", type=int, default=128, help="in the reply; default: 128")
-    parser.add_argument("--repeats", type=int, default=3, help="the median of this many is shown; default: 3")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: transformers, and torch.compile on a GPU")
-    parser.add_argument("--exact-head", action="store_true", help="leave the LM head out of --weights fp8 or int4")
-    parser.add_argument("--original", help="a quantised checkpoint's 16-bit model, to compare its predictions with")
-    parser.add_argument("--one-card", action="store_true", help="make the ranks shares of one GPU's multiprocessors")
-    parser.add_argument("--as-ampere", action="store_true", help="use no bulk copies and 99 KB of shared memory")
-    parser.add_argument(
-        "--speculation", action="store_true", help="also time drafts and shared steps; --draft implies it"
-    )
-    parser.add_argument("--project", action="store_true", help="run nothing, and work out the rate to expect")
-    parser.add_argument("--card", help=f"to project for: {', '.join(CARDS)}; default: {project_command.DEFAULT_CARD}")
-    parser.add_argument("--delayed", action="store_true", help="project Delayed Tensor Parallelism, as in Laneformer")
-    parser.add_argument("--json", action="store_true", help="print JSON and no table")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -58,15 +32,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_measured(arguments: argparse.Namespace) -> None:
-    backend = choose_backend(arguments.device)
+    placement = Placement.of(arguments)
+    backend = choose_backend(placement.device)
     device, on_gpu = backend.device, backend.device.type != "cpu"
     peers = list(PEERS[: 1 + on_gpu]) if arguments.peers is None else arguments.peers
     if "llama.cpp" in peers and (on_gpu or not (find_spec("llama_cpp") and find_spec("gguf"))):
         raise ValueError("the llama.cpp peer needs --device cpu, and `pip install llama-cpp-python gguf`")
-    if arguments.as_ampere and not on_gpu:
-        raise ValueError("--as-ampere needs a GPU")
     given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
-    setup = replace(Setup(**given), device=str(device), peers=peers, tensor_parallel=arguments.tensor_parallel or 1)
+    setup = replace(Setup(**given), device=placement.device, peers=peers)
     transformers_logging.disable_progress_bar()
 
     bandwidth = read_bandwidth(device)
@@ -79,13 +52,7 @@ def _run_measured(arguments: argparse.Namespace) -> None:
         print(f"Replies of {setup.tokens} tokens, median of {setup.repeats}{ranks}", flush=True)
     results = []
     for label in arguments.models:
-        with tempfile.TemporaryDirectory(prefix="monokernel-bench-") as scratch:
-            opener = partial(open_checkpoint, label)
-            if label in SHAPES:
-                print(f"Making random weights for {label}", file=sys.stderr)
-                tensors, written = RandomTensors(shape_config(label), device), label not in UNWRITTEN
-                write_checkpoint(shape_config(label), Path(scratch), tensors if written else None)
-                opener = partial(open_checkpoint, scratch, tensors=None if written else tensors)
+        with opener_of(label, placement) as opener, tempfile.TemporaryDirectory(prefix="monokernel-") as scratch:
             results.append(measure(label, opener, setup, bandwidth, Path(scratch)))
         gc.collect()  # the peers' weights sit in reference cycles
         if not arguments.json:

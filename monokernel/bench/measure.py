@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from monokernel.backends import choose_backend
-from monokernel.backends.gpu_source import AMPERE
 from monokernel.bench import transformers_peer
 from monokernel.bench.accuracy import PROMISED_RATIO, Reference, load_reference, relative_error
 from monokernel.bench.compiled_peer import COMPILED_FAMILIES, CompiledDecoder
@@ -21,14 +19,14 @@ from monokernel.bench.quality import Quality, measure_quality
 from monokernel.bench.random_weights import RandomTensors
 from monokernel.bench.shapes import SHAPES
 from monokernel.bench.speculation import Speculation, natural, scripted
-from monokernel.bench.timing import PLAIN, Decoder, Timing
+from monokernel.bench.subject import Placement
+from monokernel.bench.timing import PEERS, PLAIN, Decoder, Timing
+from monokernel.bench.traffic import bytes_per_token, history_size
 from monokernel.bench.workloads import workloads
 from monokernel.checkpoint import Checkpoint, open_checkpoint, open_draft
 from monokernel.errors import KernelError
-from monokernel.memory import Storage
 from monokernel.model import Model
 
-PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32", "monokernel-bf16")
 SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "temperature 1": {"temperature": 1},
@@ -44,21 +42,13 @@ ROUNDING_ERROR = 0.08
 
 
 @dataclass(frozen=True)
-class Setup:
-    device: str
-    weights: Any
-    kv_cache: Any
-    draft: str | None
+class Setup(Placement):
     original: str | None
-    exact_head: bool
-    as_ampere: bool
     speculation: bool
     prompt_tokens: list[int]
     tokens: int
     repeats: int
     peers: list[str]
-    tensor_parallel: int = 1
-    one_card: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,7 +89,7 @@ def measure(
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(setup.device)
     start = time.perf_counter()
-    with _load(opener(), setup) as model:
+    with setup.load(opener()) as model:
         load_seconds = time.perf_counter() - start
         peak = torch.cuda.max_memory_reserved(setup.device) if on_gpu else None
         if max(setup.prompt_tokens) + max(setup.tokens, FOLLOW_UP_TOKENS + 1) > model.max_context:
@@ -116,7 +106,7 @@ def measure(
 
 
 def _has_no_peer(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.quantised) or isinstance(checkpoint.tensors, RandomTensors)
+    return bool(checkpoint.quantised or checkpoint.description.lanes) or isinstance(checkpoint.tensors, RandomTensors)
 
 
 def _is_quantised(checkpoint: Checkpoint, setup: Setup) -> bool:
@@ -127,26 +117,15 @@ def _quality(checkpoint: Checkpoint, model: Model, setup: Setup) -> list[Quality
     if checkpoint.quantised and not setup.original:
         return measure_quality(model, None)
     source = open_checkpoint(setup.original) if setup.original else checkpoint
-    with _load(source, replace(setup, weights="auto", kv_cache="bf16")) as original:
+    with replace(setup, weights="auto", kv_cache="bf16").load(source) as original:
         return measure_quality(model, original)
-
-
-def _load(checkpoint: Checkpoint, setup: Setup, draft: Checkpoint | None = None, prefix_cache: bool = True) -> Model:
-    backend = choose_backend(setup.device, **AMPERE if setup.as_ampere else {})
-    backend = backend.with_ranks(setup.tensor_parallel, 1 if setup.one_card else setup.tensor_parallel)
-    return Model(
-        checkpoint,
-        backend,
-        Storage(setup.weights, setup.kv_cache == "fp8", prefix_cache, exact_head=setup.exact_head),
-        draft,
-    )
 
 
 def _speculation(checkpoint: Checkpoint, setup: Setup) -> list[Speculation]:
     """With no prefix cache, so that every way of making a reply starts from the same entries."""
     drafts = {"lookup": None} | ({"draft model": open_draft(setup.draft, checkpoint)} if setup.draft else {})
     with ExitStack() as loaded:
-        models = {name: loaded.enter_context(_load(checkpoint, setup, draft, False)) for name, draft in drafts.items()}
+        models = {name: loaded.enter_context(setup.load(checkpoint, draft, False)) for name, draft in drafts.items()}
         rows = scripted(
             models["lookup"], checkpoint.description.vocabulary, setup.prompt_tokens[0], setup.tokens, setup.repeats
         )
@@ -162,7 +141,7 @@ class _Trial:
         self.checked_ids = self._prompt(min(CHECKED_TOKENS, min(setup.prompt_tokens) + setup.tokens))
         self._engines = {f"monokernel, {how}": self._decoder(model, options) for how, options in SAMPLERS.items()}
         if "monokernel-bf16" in setup.peers:
-            plain = _load(checkpoint, replace(setup, weights="bf16"))
+            plain = replace(setup, weights="bf16").load(checkpoint)
             self._engines["monokernel-bf16"] = self._decoder(plain, SAMPLERS["greedy"])
         self._logits, self._routes = model.engine.routed_logits(self.checked_ids)
         if _has_no_peer(checkpoint):
@@ -245,15 +224,10 @@ class _Trial:
         return peers
 
     def _bytes_per_token(self, engine: str, position: int) -> int:
-        model, weights = self._checkpoint.description, self._model.engine.target.weights
-        entries = (
-            2 * model.kv_heads * model.head_dim * sum(min(window or position, position) for window in weights.windows)
-        )
-        # A recurrent state is read and written, in float32.
-        state = 8 * weights.shape.recurrent_layers * model.delta_heads * model.delta_key_dim * model.delta_value_dim
         if engine not in PEERS:
-            backend, rest = self._model.engine.backend, entries * (1 if weights.shape.fp8_cache else 2) + state
-            return (weights.bytes_per_token + rest // backend.ranks) * backend.local_ranks  # of one device
+            return bytes_per_token(self._model.engine, position, screened="top-" not in engine)
+        model = self._checkpoint.description
+        entries, state = history_size(model.shape(), self._model.engine.target.weights.windows, position)
         stacks = [
             part for layer in model.layers if layer.experts for part in layer.experts.gate_up + layer.experts.down
         ]

@@ -14,9 +14,10 @@ from monokernel.checkpoint import describe, read_config
 from monokernel.description import Description
 from monokernel.files import Files
 from monokernel.memory import Storage
+from monokernel.sharding import check_ranks
 
 DEFAULT_CARD = "h100"
-MEASURING_FLAGS = ("peers", "original", "as_ampere", "speculation", "draft")
+MEASURING_FLAGS = ("peers", "original", "as_ampere", "in_flight", "speculation", "draft")
 # dense-2b has the matrices of Kog's Laneformer 2B, cut into other heads.
 LANEFORMER_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 96}
 KOG_TOKENS_PER_SECOND = 2100
@@ -30,7 +31,8 @@ class Result:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    card, ranks = (arguments.card or DEFAULT_CARD).lower(), arguments.tensor_parallel or 1
+    card, ranks = (arguments.card or DEFAULT_CARD).lower(), arguments.tensor_parallel
+    check_ranks(ranks)
     if card not in CARDS:
         raise ValueError(f"there are no figures for the card {arguments.card!r}; supported: {', '.join(CARDS)}")
     for flag in MEASURING_FLAGS:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from monokernel.bench.step_work import Span, Step, check_ranks
+from monokernel.bench.step_work import Span, Step
 from monokernel.errors import NotEnoughMemoryError
 from monokernel.memory import gigabytes
 from monokernel.sharding import undivided_heads
@@ -52,7 +52,6 @@ class Projection:
 
 
 def project(step: Step, card: Card, costs: Costs = COSTS) -> Projection:
-    check_ranks(step.ranks)
     if complaint := undivided_heads(step.model, step.ranks):
         raise ValueError(
             f"the model cannot be split among {step.ranks} cards: {complaint}; choose a smaller --tensor-parallel"

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
+
+from monokernel.checkpoint import config_class_of
 
 FIELDS = (
     "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
@@ -31,6 +33,12 @@ UNWRITTEN = ("gpt-oss-20b", "gpt-oss-120b", "qwen3-30b-a3b", "qwen3.5-27b")
 
 
 def shape_config(name: str) -> PreTrainedConfig:
-    """What is not given is the family's default in transformers."""
+    return config_of(SHAPES[name])
+
+
+def config_of(fields: dict[str, Any]) -> PreTrainedConfig:
+    """What is not given is the family's default."""
     common = {"max_position_embeddings": 40960, "bos_token_id": None, "eos_token_id": None, "dtype": "bfloat16"}
-    return CONFIG_MAPPING[SHAPES[name]["model_type"]].from_dict(common | SHAPES[name])
+    config_class = config_class_of(fields["model_type"])
+    assert config_class is not None
+    return config_class.from_dict(common | fields)

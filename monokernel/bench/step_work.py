@@ -10,7 +10,7 @@ from monokernel.description import Attention, Description, Layer
 from monokernel.memory import Storage
 from monokernel.packer import WANTED_FORMATS
 from monokernel.quantised import WHOLE_ROW, Code, kernel_format
-from monokernel.sharding import RANK_COUNTS, kv_heads_of_rank
+from monokernel.sharding import kv_heads_of_rank
 
 # With Delayed Tensor Parallelism, only this many layers wait for their all-reduces.
 UNDELAYED_LAYERS = 2
@@ -58,11 +58,6 @@ class Span:
     exchanges: int
     all_reduces: int = 0
     history_bytes: int = 0  # KV entries or recurrent state, which do not go through the ring
-
-
-def check_ranks(ranks: int) -> None:
-    if ranks not in RANK_COUNTS:
-        raise ValueError(f"--tensor-parallel must be one of {', '.join(map(str, RANK_COUNTS))}, not {ranks}")
 
 
 def choose_formats(storage: Storage, quantization: Mapping[str, Any], float16: bool) -> Formats:

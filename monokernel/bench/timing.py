@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+PEERS = ("transformers", "torch.compile", "llama.cpp", "transformers-float32", "monokernel-bf16")
 # Overrides a checkpoint's generation_config.json.
 PLAIN: dict[str, Any] = {
     "top_k": 0,

@@ -29,7 +29,7 @@ add_stage_tests(ampere CASES down head weights stop stall OPTIONS -DMK_TEST_GPU=
 
 # Every quantised format, with and without shuffled columns.
 set(products qkv output gate_up down head codes rows)
-set(formats -DMK_TEST_FORMATS=0b11111000)
+set(formats -DMK_TEST_FORMATS=0b111111000)
 add_stage_tests(cpu_quantised CASES ${products} OPTIONS ${formats} -fsanitize=address)
 add_stage_tests(nvidia_quantised CASES ${products} OPTIONS ${formats} -DMK_TEST_GPU=90)
 add_stage_tests(amd_quantised CASES qkv down codes OPTIONS ${formats} -DMK_TEST_GPU=942)

@@ -33,7 +33,7 @@ struct TestMatrix {
     codes_.resize(bits.size()), values_.resize(bits.size()), scales_.clear(), notes_.clear();
     const int group = unit_groups(format) ? kUnitColumns / unit_groups(format) : columns;
     for (size_t output = 0; output < biases.size(); ++output) {
-      scales_.push_back(std::ldexp(1 + random() % 3, is_fp8(format) ? -12 : -7));
+      scales_.push_back(std::ldexp(1 + random() % 3, code_bits(format) == 8 ? -12 : -7));
       double scale = 1, zero = 0;
       for (int column = 0; column < round_up(columns, kUnitColumns); ++column) {
         if (unit_groups(format) && column % group == 0) {
@@ -44,7 +44,7 @@ struct TestMatrix {
         }
         if (column >= columns) continue;
         const u32 code = codes_[output * columns + column] =
-            is_fp8(format) ? random() % 127 + random() % 2 * 128 : random() % 16;
+            is_fp8(format) ? random() % 127 + random() % 2 * 128 : random() % (1 << code_bits(format));
         values_[output * columns + (shuffled ? sources_[column] : column)] =
             (value(code) - zero) * scale * scales_.back();
       }
@@ -68,6 +68,7 @@ struct TestMatrix {
  private:
   double value(u32 code) const {
     if (is_int4(format)) return code;
+    if (format == Format::kInt8) return static_cast<signed char>(code);
     const int fraction_bits = is_fp8(format) ? 3 : 1, bias = is_fp8(format) ? 7 : 1,
               sign = 1 << (code_bits(format) - 1);
     const int exponent = code % sign >> fraction_bits, fraction = code % (1 << fraction_bits);

@@ -70,6 +70,7 @@ constexpr Tuning tuning() {
           .l2_bytes = 1 << 20,
           .bulk_copies = MK_TEST_GPU == 90,
           .bytes_per_cycle = 13,
+          .in_flight_bytes = 48 * 1024,
           .chiplets = 1,
           .residual_tiles = 3,
           .draft = false};

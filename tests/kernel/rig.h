@@ -52,7 +52,7 @@ class Rig {
       if (multiplies(stage) && !other_mixer) fill(place, stage);
     }
     for (int worker = 0; worker < kTestWorkers; ++worker) {
-      for (int stage = 0; stage <= kHead; ++stage) {
+      for (int stage = 0; stage < kPlannedStages; ++stage) {
         const int tiles =
             multiplies(Stage(stage)) * kShape.tiles(Stage(stage)) * (stage == kExpertGateUp ? kShape.picks : 1);
         const int first = tiles * worker / kTestWorkers;

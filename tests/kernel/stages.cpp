@@ -118,7 +118,7 @@ void read_back(Rig& rig, const std::vector<int>& columns) {
     std::fill(down[layer]->biases.begin(), down[layer]->biases.end(), 0.f);
     rig.table[kShape.place(layer, kDown)] = down[layer]->pack();
   }
-  for (size_t i = 0; i < rig.plan.size(); ++i) rig.plan[i].count *= i % (kHead + 1) == kDown;
+  for (size_t i = 0; i < rig.plan.size(); ++i) rig.plan[i].count *= i % kPlannedStages == kDown;
 
   for (size_t first = 0; first < columns.size(); first += kMaxRows) {
     rig.prepare(std::vector<int>(kMaxRows), 0);
@@ -135,7 +135,7 @@ void read_back(Rig& rig, const std::vector<int>& columns) {
     run_workers(rig.launch, [&](Worker& worker) {
       const auto model = worker.model<kTarget>();
       const Pass<std::remove_const_t<decltype(model)>> pass{model, boxes, kMaxRows};
-      if (worker.first_thread()) worker.announce(pass, false);
+      if (worker.first_thread()) worker.announce(pass, kVote);
       for (int layer = 0; layer < 2; ++layer)
         project<kDown>(worker, pass, layer, CollectSink{{}, outputs[layer].data()});
     });
@@ -196,12 +196,12 @@ void test_sampler() {
   constexpr int kSteps = 6;
   Rig rig;
   // Equal outputs give equal logits: ties at every rank.
-  TestMatrix& head = rig.matrices.back();
+  TestMatrix& head = rig.matrices[kShape.place(0, kHead)];
   for (int token = 0; token + 111 < kShape.vocabulary; token += 2) {
     std::copy_n(&head.bits[token * head.columns], head.columns, &head.bits[(token + 111) * head.columns]);
     head.biases[token + 111] = head.biases[token];
   }
-  rig.table.back() = head.pack();
+  rig.table[kShape.place(0, kHead)] = head.pack();
   const float off = -INFINITY;
   const std::vector<float> biases = rig.random_floats(kShape.outputs(kHead), 0, 2);
   u32* const counts = rig.occurrences.data();

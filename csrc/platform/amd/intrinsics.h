@@ -166,7 +166,7 @@ MK_INLINE u32 add_shared(u32* to, u32 step) {
 
 // Time. The counter runs at 100 MHz.
 
-MK_INLINE u32 microseconds() { return u32(__builtin_amdgcn_s_memrealtime() * 41 >> 12); }
+MK_INLINE u64 nanoseconds() { return __builtin_amdgcn_s_memrealtime() * 10; }
 constexpr u32 kSpinsPerCheck = 1024;
 MK_INLINE void relax(u32) { __builtin_amdgcn_s_sleep(1); }
 

@@ -66,6 +66,12 @@ class Unit {
       return codes_[half];
     } else if constexpr (is_fp8(kFormat)) {
       return from_fp8(codes_[0][2 * half], codes_[0][2 * half + 1]);
+    } else if constexpr (kFormat == Format::kInt8) {
+      const auto pair = [&](int i) {
+        const u32 word = codes_[0][2 * half + i / 2] << 8 - i % 2 * 8;
+        return exact_bf16(float(int(word << 16) >> 24), float(int(word) >> 24));
+      };
+      return {{pair(0), pair(1), pair(2), pair(3)}};
     } else {
       const FourCodes low = four(half, 0), high = four(half, 1);
       return {{low.first, low.second, high.first, high.second}};

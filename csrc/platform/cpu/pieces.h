@@ -16,7 +16,8 @@ constexpr Shape kEveryStage{.ffn = 1,
                             .lane_head = kJoinedLanes,
                             .post_norms = true,
                             .keeps_hidden = true,
-                            .fuses = true};
+                            .fuses = true,
+                            .screened = true};
 
 // One thread does a whole squad's work.
 struct Squad {

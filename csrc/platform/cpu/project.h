@@ -32,30 +32,33 @@ class TileRun {
   int count = 0;
   int rows[kMaxRows];
 
-  // Receives the input. `expert` is -1 if the matrix is not stacked.
+  // Receives the input. `expert` is -1 if the matrix is not stacked. The rows before `first_row` are left out.
   __attribute__((noinline)) TileRun(Worker& worker, const Pass<Model>& pass, int layer, Stage stage, int first_tile,
-                                    int expert)
-      : shape_(pass.shape()),
+                                    int expert, int first_row = 0)
+      : worker_(worker),
+        shape_(pass.shape()),
         matrix_(pass.weights().matrices[shape_.place(layer, stage)]),
         stage_(stage),
         units_(shape_.units(stage)),
         inputs_(worker.inputs()) {
     for (int ahead = 0; ahead < kPrefetchBytes; ahead += kLineBytes) __builtin_prefetch(address(first_tile) + ahead);
     const u32* boxes[kMaxRows];
-    for (int row = 0; row < pass.rows; ++row) {
+    for (int row = first_row; row < pass.rows; ++row) {
       const int pick = expert < 0 ? 0 : worker.route().pick(shape_, row, expert);
       if (pick < 0) continue;
       boxes[count] = pass.boxes.input(row, layer, stage) + (stage == kExpertDown) * pick * shape_.columns(stage) / 2;
       rows[count++] = row;
     }
-    for (int i = 0; i < count; ++i) squares_[i] = gather(worker, boxes[i], i);
+    worker.watchdog.stopwatch.during(kForActivations, [&] {
+      for (int i = 0; i < count; ++i) squares_[i] = gather(worker, boxes[i], i);
+    });
     multiply_ = tile_product(matrix_.format, count);
   }
 
   __attribute__((noinline)) void multiply(int tile) {
     __builtin_prefetch(matrix_.scales() + tile * kTileOutputs);
     __builtin_prefetch(matrix_.outliers() + matrix_.first_outliers()[tile]);
-    multiply_(address(tile), units_, inputs_, sums_);
+    worker_.watchdog.stopwatch.on() ? multiply_timed(tile) : multiply_(address(tile), units_, inputs_, sums_);
     for (int i = 0; i < count * kTileOutputs; ++i) outliers_[i] = 0;
     for (u32 at = matrix_.first_outliers()[tile]; at < matrix_.first_outliers()[tile + 1]; ++at) {
       const Outlier outlier = matrix_.outliers()[at];
@@ -77,6 +80,20 @@ class TileRun {
  private:
   MK_INLINE const u8* address(int tile) const {
     return matrix_.tiles + u64(tile) * units_ * unit_bytes(matrix_.format);
+  }
+
+  // A core waits for weights inside its loads. So the wait is what a tile takes beyond one that is in the cache.
+  __attribute__((cold)) void multiply_timed(int tile) {
+    const auto timed = [&] {
+      const u64 start = nanoseconds();
+      multiply_(address(tile), units_, inputs_, sums_);
+      return u32(nanoseconds() - start);
+    };
+    const u32 taken = timed();
+    CachedCost& cached = worker_.cached_cost(stage_);
+    if (cached.product != multiply_ || cached.units != units_)
+      cached = {multiply_, units_, lesser(timed(), lesser(timed(), timed()))};
+    worker_.watchdog.stopwatch.add(kForWeights, taken - lesser(taken, cached.nanoseconds));
   }
 
   // Returns the row's sum of squares, if it is the residual stream.
@@ -103,6 +120,7 @@ class TileRun {
     return squares;
   }
 
+  Worker& worker_;
   const Shape& shape_;
   const Matrix& matrix_;
   Stage stage_;
@@ -135,6 +153,15 @@ MK_LARGE void project(Worker& worker, const Pass<Model>& pass, int layer, const 
   } else {
     run_span(pass.span(kStage), -1);
   }
+}
+
+// Any one tile of the LM head for one row, with the bits that project() would give.
+template <class Sink>
+MK_LARGE void project_head_tile(Worker& worker, Pass<Model> pass, int row, int tile, const Sink& sink) {
+  pass.rows = row + 1;
+  TileRun run(worker, pass, 0, kHead, tile, -1, row);
+  run.multiply(tile);
+  deliver(sink, row, tile, [&](int output) { return run.result(0, output); });
 }
 
 // The sum of the experts' down projections.

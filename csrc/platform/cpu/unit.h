@@ -23,7 +23,7 @@ MK_INLINE constexpr float int4_factor(int column) { return 1 / code_divisor(Form
 // Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs.
 template <Format kFormat>
 struct Columns {
-  Bits pairs[2];  // of 16-bit values. With 4 bits, the first has all four codes
+  Bits pairs[2];  // of 16-bit values. With integers or 4 bits, the first has all four codes
 
   MK_INLINE void load(const u8* unit, int half, int step, int vector) {
     const u8* at = unit + step * kLineBytes + vector * kVectorBytes;
@@ -36,6 +36,8 @@ struct Columns {
     } else if constexpr (is_plain(kFormat)) {
       at += half * kUnitWeights + step * kLineBytes;
       pairs[0] = load_as<Bits>(at), pairs[1] = load_as<Bits>(at + kLineBytes);
+    } else if constexpr (kFormat == Format::kInt8) {
+      pairs[0] = load_as<Bits>(at + half * kUnitWeights / 2);
     } else if constexpr (is_fp8(kFormat)) {
       const Bits codes = load_as<Bits>(at + half * kUnitWeights / 2);
       pairs[0] = Bits(Shorts(codes << 8) >> 4) & 0x87f087f0u, pairs[1] = Bits(Shorts(codes) >> 4) & 0x87f087f0u;
@@ -48,6 +50,8 @@ struct Columns {
   MK_INLINE Floats column(int index) const {
     if constexpr (is_int4(kFormat)) {
       return to_floats(pairs[0] & 15u << 4 * index);
+    } else if constexpr (kFormat == Format::kInt8) {
+      return to_floats(Bits(Ints(pairs[0] << (24 - index % 2 * 16 - index / 2 * 8)) >> 24));
     } else if constexpr (kFormat == Format::kFp4) {
       const Floats size = one_of_eight({0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, pairs[0] >> 4 * index);
       return Floats(Bits(size) | (pairs[0] << (28 - 4 * index) & 0x80000000u));

@@ -109,11 +109,14 @@ MK_INLINE void post_host(u32* to, u32 word) {
   syscall(SYS_futex, to, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
 }
 
-MK_INLINE u32 microseconds() {
+MK_INLINE u64 nanoseconds() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return u32(now.tv_sec * 1'000'000 + now.tv_nsec / 1000);
+  return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
 }
+
+// The kernel is built ahead of time, so a profile is a branch that is not taken.
+constexpr bool kMayProfile = true;
 
 constexpr u32 kSpinsPerCheck = 64;
 

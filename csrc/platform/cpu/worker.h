@@ -18,7 +18,7 @@ struct Model : ModelBase {
   int worker;
 
   MK_INLINE const Shape& shape() const { return instance.shape; }
-  MK_INLINE Span span(Stage stage) const { return instance.weights.plan[worker * (kHead + 1) + stage]; }
+  MK_INLINE Span span(Stage stage) const { return instance.weights.plan[worker * kPlannedStages + stage]; }
   MK_INLINE Quad& residual(int row, int output) const { return residual_in_memory(shape(), row, output); }
 };
 
@@ -34,6 +34,13 @@ MK_INLINE void deliver(const Sink& sink, int row, int tile, Value value) {
   }
   if constexpr (Sink::kSumsTiles) sink.take_tile(row, tile, sum);
 }
+
+// For a profile: the time that a product takes over a tile that is in the cache.
+struct CachedCost {
+  TileProduct product;
+  int units;
+  u32 nanoseconds;
+};
 
 class Worker : public WorkerBase {
  public:
@@ -52,12 +59,14 @@ class Worker : public WorkerBase {
   MK_INLINE Route& route() { return route_; }
   MK_INLINE DeltaStaging& delta_staging() { return delta_staging_; }
   MK_INLINE float* row_scales() { return row_scales_; }
+  MK_INLINE CachedCost& cached_cost(Stage stage) { return cached_costs_[stage]; }
   MK_INLINE Inputs inputs() { return inputs_; }
 
-  MK_INLINE void announce(const Pass<Model>&, bool) {}
+  MK_INLINE void announce(const Pass<Model>&, Stage) {}
   MK_INLINE void announce_route(const Pass<Model>&) {}
   MK_INLINE void prefetch(const void*, int) {}  // the processor follows a sweep by itself
-  MK_INLINE void enter(int place) { watchdog.enter(place); }
+  MK_INLINE void enter(int place) { watchdog.enter(place), mark(place); }
+  MK_INLINE void mark(int place) { watchdog.stopwatch.stamp(launch.trace, index * kMaxTracks, true, place); }
   MK_INLINE bool first_thread() const { return true; }
   MK_INLINE void synchronize() {}
 
@@ -93,6 +102,7 @@ class Worker : public WorkerBase {
   Route route_;
   DeltaStaging delta_staging_;
   float row_scales_[kMaxRows];
+  CachedCost cached_costs_[kPlannedStages] = {};
 };
 
 }  // namespace MK_TARGET

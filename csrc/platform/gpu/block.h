@@ -62,7 +62,7 @@ struct Essentials {
   };
   Quad outlier_sums[2][kBatchOutputs / 4];
   Quad residual[kMaxRows][kResidualIsLocal ? tuning().residual_tiles * kTileOutputs / 4 : 1];
-  Span spans[kModels][kHead + 1];
+  Span spans[kModels][kPlannedStages];
   Schedule schedule;
   Optional<kHasExperts, Route> route;
   float row_scales[kMaxRows];
@@ -106,6 +106,7 @@ MK_INLINE constexpr int most_slice_units(Format format) {
   return code_bits(format) == 4 ? 4 : is_plain(format) && kFormats >> int(Format::kFp8) ? 1 : 2;
 }
 MK_INLINE constexpr int slice_units(Format format) {
+  if (format == Format::kInt8) format = Format::kPacked;  // the screen fits the slots of the head that it stands for
   return greater(
       1, most_slice_units(format) >> (kRingBytes < 3 * kSlices * most_slice_units(format) * unit_bytes(format)));
 }
@@ -113,15 +114,21 @@ MK_INLINE constexpr int slot_units(Format format) { return kSlices * slice_units
 MK_INLINE constexpr int slot_bytes(Format format) { return slot_units(format) * unit_bytes(format); }
 constexpr int kSlotBytes = over_formats<true>(kFormats, slot_bytes);
 constexpr int kSlots = lesser(kMaxSlots, kRingBytes / kSlotBytes);
+static_assert(!model_shape(kTarget).screened || slot_bytes(Format::kInt8) <= kSlotBytes,
+              "a slot must hold the screen's");
 static_assert(kSlots >= kLeastSlots, "shared memory must hold a ring");
 
-// Most tiles have the narrowest format and are as wide as the residual stream. A tile's last slot may be part empty.
-constexpr int kTypicalSlotBytes = over_formats<false>(model_shape(kTarget).formats, [](Format format) {
-  const int units = model_shape(kTarget).units(kQkv);
-  return units * unit_bytes(format) / ceil_div(units, slot_units(format));
+// Slots requested and not yet arrived, of tiles that have this many units. A tile's last slot may be part empty.
+MK_INLINE constexpr int slots_in_flight(Format format, int units) {
+  const int bytes = units * unit_bytes(format) / ceil_div(units, slot_units(format));
+  return lesser(kSlots - 1, greater(2, (tuning().in_flight_bytes + bytes / 2) / bytes));
+}
+
+// Most tiles have the narrowest format and are as wide as the residual stream.
+constexpr int kInFlight = over_formats<true>(model_shape(kTarget).formats, [](Format format) {
+  return slots_in_flight(format, model_shape(kTarget).units(kQkv));
 });
-// Slots requested and not yet arrived. Under about 48 KB starves the memory bus, and polls queue behind more.
-constexpr int kInFlight = lesser(kSlots - 1, greater(2, (48 * 1024 + kTypicalSlotBytes / 2) / kTypicalSlotBytes));
+constexpr int kScreenInFlight = slots_in_flight(Format::kInt8, model_shape(kTarget).units(kScreen));
 
 struct Shared : Locals {
   alignas(128) Words ring[kSlots][kSlotBytes / sizeof(Words)];
@@ -180,20 +187,21 @@ class Notice {
  public:
   MK_INLINE explicit Notice(u32 number) : word_(peek_shared(shared().notices + number % 2)), number_(number) {}
 
-  static MK_INLINE void post(Role role, int set, int rows, bool with_head) {
+  static MK_INLINE void post(Role role, int set, int rows, Stage head) {
     Shared& s = shared();
     int tiles = 0;
     MK_UNROLL
-    for (int stage = 0; stage <= kHead; ++stage) tiles += stage < kHead || with_head ? s.spans[role][stage].count : 0;
+    for (int stage = 0; stage < kPlannedStages; ++stage)
+      tiles += stage < kHead || stage == head ? s.spans[role][stage].count : 0;
     if (tiles == 0) return;
     const u32 number = s.announced++;
-    post_shared(s.notices + number % 2, number + 1 << 8 | rows << 4 | set << 2 | with_head << 1 | role);
+    post_shared(s.notices + number % 2, number + 1 << 8 | rows << 4 | head - kHead << 2 | set << 1 | role);
   }
 
   MK_INLINE bool posted() const { return (word_ ^ number_ + 1 << 8) < 256; }
   MK_INLINE Role role() const { return Role(kMayHaveDraft ? word_ & 1 : 0); }
-  MK_INLINE bool with_head() const { return word_ & 2; }
-  MK_INLINE int set() const { return word_ >> 2 & 1; }
+  MK_INLINE Stage head() const { return Stage(kHead + (word_ >> 2 & 3)); }
+  MK_INLINE int set() const { return word_ >> 1 & 1; }
   MK_INLINE int rows() const { return word_ >> 4 & 15; }
 
  private:

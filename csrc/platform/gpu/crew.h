@@ -9,14 +9,6 @@ namespace mk {
 constexpr int kCrewThreads = 256;  // in a block
 constexpr int kCrewBlocks = 3;     // on a multiprocessor
 
-struct FromMemory {
-  template <int kCount>
-  MK_INLINE Words words(const u8* from) const {
-    if constexpr (kCount == 4) return load_constant4(from);
-    return {{load_constant(from), kCount == 2 ? load_constant(from + 4) : 0}};
-  }
-};
-
 template <Role kRole>
 class Crew {
  public:
@@ -56,9 +48,9 @@ class Crew {
   // Calls visit(output, column, evens, odds, group's scale) once for each eight columns of each output.
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
-    with_format<kRole>(format, [&]<Format kFormat>() {
+    with_format<kWidest.formats>(format, [&]<Format kFormat>() {
       Unit<kFormat> mine;
-      mine.load(unit, lane(), FromMemory());
+      mine.load(unit, lane(), FromMemory{});
       mine.decode(lane(), [&](int output, int column, Words pairs, float scale) {
         constexpr bool kHalves = kFormat == Format::kFloat16;
         visit(output, column, kHalves ? quad_of([&](int i) { return low_float16(pairs[i]); }) : evens(pairs),

@@ -20,9 +20,9 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
   for (int role = 0; role < kModels; ++role) {
     const Weights& weights = launch.instances[role].weights;
     if (!kMatricesAreLocal && thread == 0) s.tables[role] = weights.matrices;
-    for (int i = thread; kMatricesAreLocal && i <= head_place(Role(role)); i += kBlockThreads)
+    for (int i = thread; kMatricesAreLocal && i < head_place(Role(role)) + kPlannedStages - kHead; i += kBlockThreads)
       s.matrices[role * model_shape(kTarget).matrices() + i] = weights.matrices[i];
-    if (thread <= kHead) s.spans[role][thread] = weights.plan[index_in_rank() * (kHead + 1) + thread];
+    if (thread < kPlannedStages) s.spans[role][thread] = weights.plan[index_in_rank() * kPlannedStages + thread];
   }
   if (thread == 0) {
     s.finished = 0;

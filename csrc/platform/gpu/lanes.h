@@ -6,6 +6,8 @@
 
 namespace mk {
 
+constexpr bool kMayProfile = tuning().profiles;
+
 MK_INLINE float shuffle_xor(float value, int distance) {
   return bit_cast<float>(shuffle_xor(bit_cast<u32>(value), distance));
 }
@@ -69,14 +71,26 @@ struct Team : Squad<model_shape(kRole).cache_width() / 8> {
   }
 };
 
-// Calls body.template operator()<format>(). Only the formats that the model has are compiled.
-template <Role kRole, int kFirst = 0, class Body>
+// Calls body.template operator()<format>(). Only those of the set kFormats are compiled.
+template <u32 kFormats, int kFirst = 0, class Body>
 MK_INLINE void with_format(Format format, const Body& body) {
-  constexpr u32 kLeft = model_shape(kRole).formats >> kFirst;
+  constexpr u32 kLeft = kFormats >> kFirst;
   if constexpr (kLeft & 1)
     if (kLeft == 1 || format == Format(kFirst)) return body.template operator()<Format(kFirst)>();
-  if constexpr (kLeft > 1) with_format<kRole, kFirst + 1>(format, body);
+  if constexpr (kLeft > 1) with_format<kFormats, kFirst + 1>(format, body);
 }
+
+// A source of weights for a Unit. slot() gives the units that are `offset` bytes into the tile.
+struct FromMemory {
+  const u8* tile;
+
+  MK_INLINE const u8* slot(int offset) const { return tile + offset; }
+  template <int kCount>
+  MK_INLINE Words words(const u8* from) const {
+    if constexpr (kCount == 4) return load_constant4(from);
+    return {{load_constant(from), kCount == 2 ? load_constant(from + 4) : 0}};
+  }
+};
 
 MK_INLINE int piece_offset(const Shape& shape, bool value, int position, int piece) {
   return value * shape.block_bytes() / 2 +

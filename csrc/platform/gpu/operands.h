@@ -8,7 +8,11 @@
 
 namespace mk {
 
+// Like FromMemory.
 struct FromRing {
+  Worker& worker;
+
+  MK_INLINE const u8* slot(int) const { return worker.ring.acquire(worker.watchdog, worker.lane()); }
   template <int kCount>
   MK_INLINE Words words(const u8* from) const {
     return load_copied<kCount>(reinterpret_cast<const u32*>(from));
@@ -20,13 +24,13 @@ struct FromRing {
 template <Role kRole, Stage kStage, int kSets = 1>
 class Operands {
  public:
+  static constexpr u32 kOwnFormats = model_shape(kRole).formats_of(kStage);
   static constexpr int kColumns = model_shape(kRole).columns(kStage);
   static constexpr int kUnits = model_shape(kRole).units(kStage);
   static constexpr int kChunks = ceil_div(kColumns, 4096);
   // Every format's slots must start where a chunk does.
   static constexpr int kChunkUnits =
-      kChunks == 1 ? kUnits
-                   : round_up(ceil_div(kUnits, kChunks), over_formats<true>(model_shape(kRole).formats, slot_units));
+      kChunks == 1 ? kUnits : round_up(ceil_div(kUnits, kChunks), over_formats<true>(kOwnFormats, slot_units));
   static constexpr int kOperandVectors = 2 * ceil_div(kChunkUnits, kSlices);
   static_assert(kSets == 1 || kChunks == 1, "a chunk is gathered for one set");
 
@@ -75,18 +79,25 @@ class Operands {
 
   // This slice's share of the ring's next tile. `again` says that the first chunk has been used since its gather().
   MK_INLINE Quad product(Format format, bool again, int set = 0) {
+    return product<kOwnFormats>(format, again, set, FromRing{worker_});
+  }
+
+  // The same of a tile that `source` gives, in one of the set kFormats.
+  template <u32 kFormats, class Source>
+  MK_INLINE Quad product(Format format, bool again, int set, Source source) {
     Quad sums[2] = {};
     MK_KEEP_LOOP
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (kChunks > 1 && again + chunk > 0) gather<false>(chunk);
-      with_format<kRole>(format, [&]<Format kFormat>() { this->template multiply<kFormat>(sums, chunk, set); });
+      with_format<kFormats>(format,
+                            [&]<Format kFormat>() { this->template multiply<kFormat>(sums, chunk, set, source); });
     }
     return own_sum(sums, worker_.lane());
   }
 
  private:
-  template <Format kFormat>
-  MK_INLINE void multiply(Quad (&sums)[2], int chunk, int set) const {
+  template <Format kFormat, class Source>
+  MK_INLINE void multiply(Quad (&sums)[2], int chunk, int set, Source source) const {
     constexpr int kSliceUnits = slice_units(kFormat), kSlotUnits = slot_units(kFormat),
                   kChunkSlots = ceil_div(kChunkUnits, kSlotUnits);
     MK_UNROLL
@@ -94,7 +105,7 @@ class Operands {
       const int units_left = kUnits - chunk * kChunkUnits - slot * kSlotUnits;
       if (kUnits % kChunkUnits != 0 && units_left <= 0) break;
       const int first = worker_.warp() * kSides;
-      const u8* from = worker_.ring.acquire(worker_.watchdog, worker_.lane()) + first * unit_bytes(kFormat);
+      const u8* from = source.slot((kUnits - units_left) * unit_bytes(kFormat)) + first * unit_bytes(kFormat);
       // A unit past the last has zeros on both sides, which is cheaper than a branch.
       Unit<kFormat> units[kSliceUnits * kSides];
       MK_UNROLL
@@ -102,7 +113,7 @@ class Operands {
         const int offset = i / kSides * kSlices + i % kSides;
         if ((slot * kSliceUnits + i / kSides) * 2 >= kOperandVectors) break;
         if (kUnits % kSlotUnits == 0 || first + offset < units_left)
-          units[i].load(from + offset * unit_bytes(kFormat), worker_.lane(), FromRing());
+          units[i].load(from + offset * unit_bytes(kFormat), worker_.lane(), source);
       }
       MK_UNROLL
       for (int i = 0; i < kSliceUnits * kSides; ++i)

@@ -48,6 +48,12 @@ class OutlierWarp {
     return true;
   }
 
+  // For a consumer warp, between two votes: the outliers' own warp is then idle. The sums are those of a batch.
+  MK_INLINE void multiply_alone(const Matrix& matrix, int tile, const Inputs& inputs) {
+    multiply_batch<false>(matrix, tile, 1, inputs);
+  }
+  static MK_INLINE const Quad* sums_alone() { return shared().outlier_sums[0]; }
+
   // One batch of the experts' down projections. Each expert has a list, and they are taken end to end.
   MK_INLINE bool multiply_picked(const Shape& shape, const Matrix& matrix, Span tiles, int experts,
                                  const Inputs& inputs) {
@@ -81,11 +87,12 @@ class OutlierWarp {
   }
 
  private:
+  template <bool kRequested = true>
   MK_INLINE bool multiply_batch(const Matrix& matrix, int first_tile, int tiles, const Inputs& inputs) {
     const u32* firsts = matrix.first_outliers() + first_tile;
     const u32 begin = load_constant(firsts), end = load_constant(firsts + tiles);
     Outlier outlier = load(matrix, begin + lane_, end);
-    if (!open_batch()) return false;
+    if (!open_batch<kRequested>()) return false;
     MK_KEEP_LOOP
     for (u32 at = begin + lane_; at - lane_ < end; at += kLanes) {
       const Outlier next = load(matrix, at + kLanes, end);
@@ -94,11 +101,13 @@ class OutlierWarp {
           [&](int row) { return row < rows ? 0 : -1; });
       outlier = next;
     }
-    return close_batch();
+    return !kRequested || close_batch();
   }
 
+  template <bool kRequested = true>
   MK_INLINE bool open_batch() {
-    if (any_lane(!await_consumers([&] { return shared().outliers_wanted.passed(parity_); }))) return false;
+    if (kRequested && any_lane(!await_consumers([&] { return shared().outliers_wanted.passed(parity_); })))
+      return false;
     for (int i = lane_; i < kBatchOutputs / 4; i += kLanes) shared().outlier_sums[parity_][i] = Quad{};
     return true;
   }
@@ -178,7 +187,8 @@ MK_INLINE bool multiply_pass(const Launch& launch, const Notice& pass, OutlierWa
   constexpr Shape kShape = model_shape(kRole);
   const Mailboxes boxes(kShape, launch.instances[kRole].mailboxes, pass.set());
   int experts = 0;
-  for (int place = 0; place < kShape.place(0, kHead) + pass.with_head(); ++place) {
+  for (int index = 0; index < kShape.place(0, kHead) + (pass.head() != kVote); ++index) {
+    const int place = index < kShape.place(0, kHead) ? index : index + pass.head() - kHead;
     const Stage stage = kShape.stage_at(place);
     const Span span = span_at(kRole, place, stage);
     const Matrix& matrix = matrix_at(kRole, place);
@@ -197,10 +207,10 @@ MK_INLINE bool multiply_pass(const Launch& launch, const Notice& pass, OutlierWa
         continue;
       }
     }
-    for (int index = 0; index < segments; ++index) {
+    for (int segment = 0; segment < segments; ++segment) {
       Span tiles = span;
       if (kShape.experts && stage == kExpertGateUp) {
-        tiles = gate_up_share(kRole, experts).segment(*shared().route, index);
+        tiles = gate_up_share(kRole, experts).segment(*shared().route, segment);
         tiles.first = shuffle(u32(tiles.first), 0);
       }
       if (!warp.multiply(matrix, tiles, inputs)) return false;

@@ -41,10 +41,13 @@ MK_INLINE void hand_in(Worker& worker, const Batch& batch, int rows, int tile, Q
     if (sum_row(lane, i) < rows) out[sum_row(0, i) * batch.row_outputs + sum_output(0, i)] = sum[i];
 }
 
+MK_INLINE void hand_in_squares(Worker& worker, float squares) {
+  if (quarter_of(worker.lane()) == 0) worker.outbox().scalars[worker.slice()][row_of(worker.lane())] = squares;
+}
+
 template <Stage kStage>
 MK_INLINE void finish_batch(Worker& worker, const auto& pass, const Batch& batch, const Finish& finish,
-                            const auto& sink, const auto& prepared) {
-  const Quad* outliers = worker.outliers.await(worker.watchdog, worker.warp());
+                            const Quad* outliers, const auto& sink, const auto& prepared) {
   const Handover& slices = worker.hand_over();
   batch.deliver(sink, prepared, [&] {
     const auto over_slices = [](auto at) {
@@ -104,14 +107,13 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
 
   MK_KEEP_LOOP
   for (int done = 0;;) {
-    if (reads_stream(kStage) && quarter_of(worker.lane()) == 0)
-      worker.outbox().scalars[worker.slice()][lane_row] = squares;
+    if (reads_stream(kStage)) hand_in_squares(worker, squares);
     MK_KEEP_LOOP
     for (int tile = 0; tile < batch.tiles; ++tile)
       hand_in(worker, batch, pass.rows, tile, x.product(matrix.format, done + tile > 0 || segment > 1));
     worker.ring.release(worker.lane());
     if (!kLoadsEarly) load_finish();
-    finish_batch<kStage>(worker, pass, batch, finish, sink, prepared);
+    finish_batch<kStage>(worker, pass, batch, finish, worker.await_outliers(), sink, prepared);
     done += batch.tiles;
     if (done == span.count) {
       if (!next_segment()) return;
@@ -120,6 +122,30 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
     batch = Batch(span, done, pass.rows, worker.thread());
     open_batch();
   }
+}
+
+// Any one tile of the LM head for one row, with the bits that project() would give. It comes straight from memory.
+template <Role kRole, class Sink>
+MK_INLINE void project_head_tile(Worker& worker, const Pass<Model<kRole>>& pass, int row, int tile, const Sink& sink) {
+  constexpr u32 kUnquantised = model_shape(kRole).formats & (1u << int(Format::kFp8)) - 1;
+  worker.forget_addresses();
+  const Matrix& matrix = matrix_at(kRole, pass.shape().place(0, kHead));
+  const int bytes = pass.shape().units(kHead) * unit_bytes(matrix.format), lane_row = row_of(worker.lane());
+  const FromMemory source{matrix.tiles + u64(tile) * bytes};
+  const u32* box = pass.boxes.input(row, 0, kHead);
+  worker.prefetch(source.tile, bytes);
+  if (kHasOutliers && worker.warp() == kWarps - 1)
+    OutlierWarp(worker.launch, worker.lane()).multiply_alone(matrix, tile, {box, 0, 1});
+
+  Operands<kRole, kHead> x(worker, box, lane_row == 0);
+  x.template gather<true>(0);
+  hand_in_squares(worker, x.squares());
+  const Batch batch({tile, 1}, 0, 1, worker.thread());
+  hand_in(worker, batch, 1, 0, x.template product<kUnquantised>(matrix.format, false, 0, source));
+  Finish finish;
+  if (batch.live) finish.load(pass.shape(), matrix, kHead, batch.output);
+  finish_batch<kHead>(worker, pass, batch, finish, OutlierWarp::sums_alone(), sink, 0);
+  worker.synchronize();  // before the outliers' sums are cleared again
 }
 
 }  // namespace mk

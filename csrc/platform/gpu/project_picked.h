@@ -62,7 +62,7 @@ MK_INLINE void project_picked(Worker& worker, const Pass<Model<kRole>>& pass, in
           prepared = sink.prepare(batch.row, batch.output);
     MK_UNROLL
     for (int tile = 0; tile < kPickedTiles; ++tile) hand_in(worker, batch, pass.rows, tile, totals[tile]);
-    finish_batch<kExpertDown>(worker, pass, batch, finish, sink, prepared);
+    finish_batch<kExpertDown>(worker, pass, batch, finish, worker.await_outliers(), sink, prepared);
   }
 }
 

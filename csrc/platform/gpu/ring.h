@@ -31,7 +31,8 @@ class StreamCursor {
         const Notice notice(pass_);
         if (!notice.posted()) return false;
         role_ = notice.role();
-        if (!at_head || notice.with_head()) open_matrix();
+        if (at_head) place_ += notice.head() - kHead;
+        if (!at_head || notice.head() != kVote) open_matrix();
       } else {
         if (follows_routes(role_) && stage_at(role_, place_) == kExpertGateUp) {
           if (!shared().routed.passed(route_parity_)) return false;
@@ -47,6 +48,8 @@ class StreamCursor {
   MK_INLINE const u8* address() const { return address_; }
   MK_INLINE u32 bytes() const { return lesser(slot_bytes_, tile_left_); }
 
+  MK_INLINE int most_in_flight() const { return screens_ ? kScreenInFlight : kInFlight; }
+
   MK_INLINE void advance() {
     const u32 taken = bytes();
     address_ += taken, tile_left_ -= taken;
@@ -54,6 +57,8 @@ class StreamCursor {
   }
 
  private:
+  static constexpr u32 kStreamed = kFormats | model_shape(kTarget).screened * model_shape(kTarget).formats_of(kScreen);
+
   MK_INLINE void open_matrix() {
     const Stage stage = stage_at(role_, place_);
     const Span span = span_at(role_, place_, stage);
@@ -63,10 +68,10 @@ class StreamCursor {
     MK_UNROLL
     for (int index = 0; index < kFormatCount; ++index) {
       const Format format = Format(index);
-      if (kFormats >> index & 1 && (kFormats == 1u << index || format == matrix.format))
+      if (kStreamed >> index & 1 && (kStreamed == 1u << index || format == matrix.format))
         slot_bytes_ = slot_bytes(format), tile_bytes_ = units * unit_bytes(format);
     }
-    tile_left_ = tile_bytes_;
+    tile_left_ = tile_bytes_, screens_ = model_shape(kTarget).screened && stage == kScreen;
     if (!kHasExperts || !is_stacked(stage)) return open_span(matrix, span);
     experts_ = (*shared().route).count, segment_ = 0;
     segments_ = stage == kExpertDown ? ceil_div(span.count, kPickedTiles) * experts_
@@ -99,6 +104,7 @@ class StreamCursor {
   u32 slot_bytes_ = 0;
   u32 tile_bytes_ = 0;
   u32 tile_left_ = 0;
+  bool screens_ = false;
   const u8* address_ = nullptr;
 
   // A stacked matrix is read in segments.
@@ -115,7 +121,7 @@ class RingReader {
   MK_INLINE const u8* acquire(Watchdog& watchdog, int lane) {
     if (held_ == kMostHeld) release(lane);
     const int slot = position_.slot;
-    watchdog.wait([&] { return shared().full[slot].passed(position_.phase); });
+    watchdog.wait([&] { return shared().full[slot].passed(position_.phase); }, kForWeights);
     position_.advance(), ++held_;
     return reinterpret_cast<const u8*>(shared().ring[slot]);
   }

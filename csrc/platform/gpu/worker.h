@@ -72,13 +72,13 @@ class Worker : public WorkerBase {
   MK_INLINE DeltaStaging& delta_staging() { return *shared().delta_staging; }
 
   // For one thread, as a pass starts.
-  MK_INLINE void announce(const auto& pass, bool with_head) {
-    Notice::post(pass.role, pass.boxes.set(), pass.rows, with_head);
-  }
+  MK_INLINE void announce(const auto& pass, Stage head) { Notice::post(pass.role, pass.boxes.set(), pass.rows, head); }
 
   MK_INLINE void announce_route(const auto& pass) {
     if (follows_routes(pass.role)) shared().routed.arrive();
   }
+
+  MK_INLINE const Quad* await_outliers() { return outliers.await(watchdog, warp()); }
 
   // Into L2.
   MK_INLINE void prefetch(const void* from, int bytes) {
@@ -87,9 +87,11 @@ class Worker : public WorkerBase {
 
   // Reading the thread's number afresh keeps the compiler from working out every stage's addresses ahead of the step
   // loop, and spilling them.
-  MK_INLINE void enter(int place) {
-    watchdog.enter(place);
-    thread_ = thread_index();
+  MK_INLINE void forget_addresses() { thread_ = thread_index(); }
+  MK_INLINE void enter(int place) { watchdog.enter(place), forget_addresses(), mark(place); }
+  MK_INLINE void mark(int place) {
+    static_assert(kWarps <= kMaxTracks, "each warp has a track");
+    watchdog.stopwatch.stamp(launch.trace, index * kMaxTracks + warp(), lane() == 0, place);
   }
 
   MK_INLINE int thread() const { return thread_; }

@@ -10,7 +10,7 @@ namespace mk {
 
 // Threads and blocks.
 
-// Volatile: see Worker::enter().
+// Volatile: see Worker::forget_addresses().
 MK_INLINE int thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -194,10 +194,10 @@ MK_INLINE void post_host(u32* to, u32 word) { *static_cast<volatile u32*>(to) = 
 
 // Time.
 
-MK_INLINE u32 microseconds() {
-  u64 nanoseconds;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-  return u32(nanoseconds >> 10);
+MK_INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
 }
 MK_INLINE u32 cycles() { return u32(clock()); }
 constexpr u32 kSpinsPerCheck = 1024;

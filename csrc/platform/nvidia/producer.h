@@ -37,7 +37,8 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
 
   for (;;) {
     await_consumers([&] { return next.ready(); });
-    const bool landed = in_flight < kInFlight || land_oldest();
+    bool landed = true;
+    while (landed && in_flight >= next.most_in_flight()) landed = land_oldest();
     await_consumers([&] {
       if (s.empty[write.slot].passed(write.phase ^ 1)) return true;
       if constexpr (kBulk) prefetch_if_due();

@@ -67,6 +67,9 @@ class Unit {
       return {{low.first, low.second, high.first, high.second}};
     } else if constexpr (is_fp8(kFormat)) {
       return from_fp8(codes_[step / 2][step % 2 * 2], codes_[step / 2][step % 2 * 2 + 1]);
+    } else if constexpr (kFormat == Format::kInt8) {
+      const u32 first = codes_[step / 2][step % 2 * 2], second = codes_[step / 2][step % 2 * 2 + 1];
+      return {{int8(first), int8(first >> 8), int8(second), int8(second >> 8)}};
     } else if constexpr (is_int4(kFormat)) {
       const u32 word = codes_[0][step];
       return {{int4(word, step, 0), int4(word, step, 1), int4(word >> 8, step, 0), int4(word >> 8, step, 1)}};
@@ -83,6 +86,12 @@ class Unit {
     const u32 minus_zero =
         madd_bf16(permute_bytes(note(step, side), 0, 0x4040), bf16_powers(123) | kBf16Signs, kBf16Signs);
     return madd_bf16(word & 0x000f000fu << 4 * side, bf16_powers(127 - 4 * side), minus_zero);
+  }
+
+  // Of the even bytes. Under 128's exponent the low bits count in ones, and the sign bit doubles what is taken off.
+  static MK_INLINE u32 int8(u32 word) {
+    constexpr u32 k128 = bf16_powers(7);
+    return madd_bf16((word & 0x007f007fu) | k128, bf16_powers(0), (word & 0x00800080u) | k128 | kBf16Signs);
   }
 
   static MK_INLINE u32 e2m1(u32 signs, u32 sizes) {

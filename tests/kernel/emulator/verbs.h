@@ -102,9 +102,7 @@ inline void post_host(u32* to, u32 word) { __atomic_store_n(to, word, __ATOMIC_R
 inline u32 peek_shared(const u32* from) { return *static_cast<const volatile u32*>(from); }
 inline void post_shared(u32* to, u32 word) { *to = word; }
 
-inline u32 microseconds() {
-  return u32(std::chrono::steady_clock::now().time_since_epoch() / std::chrono::microseconds(1));
-}
+inline u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 constexpr u32 kSpinsPerCheck = 32;
 inline void relax(u32) { emulator::yield(); }
 
