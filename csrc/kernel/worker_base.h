@@ -63,11 +63,14 @@ struct Finish {
   }
 
   // RMSNorm's 1/rms is a scalar, so it is applied after the product and costs no exchange.
-  MK_INLINE Quad apply(const Shape& shape, Stage stage, Quad sum, Quad outliers, float squares) const {
-    Quad y = madd(sum, scale, outliers * (1 / kInputScale));
+  static MK_INLINE float norm(const Shape& shape, Stage stage, float squares) {
     const bool is_normalised = stage == kHead && shape.lane_head == kAveragedLanes;
-    if (reads_stream(stage) && !is_normalised)
-      y = y * inverse_root(madd(squares, 1.f / shape.hidden, shape.norm_epsilon));
+    if (!reads_stream(stage) || is_normalised) return 1;
+    return inverse_root(madd(squares, 1.f / shape.hidden, shape.norm_epsilon));
+  }
+
+  MK_INLINE Quad apply(const Shape& shape, Quad sum, Quad outliers, float norm) const {
+    const Quad y = madd(sum, scale, outliers * (1 / kInputScale)) * norm;
     return shape.biased ? y + bias : y;
   }
 };

@@ -42,6 +42,8 @@ class TileRun {
         units_(shape_.units(stage)),
         inputs_(worker.inputs()) {
     for (int ahead = 0; ahead < kPrefetchBytes; ahead += kLineBytes) __builtin_prefetch(address(first_tile) + ahead);
+    __builtin_prefetch(matrix_.scales() + first_tile * kTileOutputs);
+    __builtin_prefetch(matrix_.first_outliers() + first_tile);
     const u32* boxes[kMaxRows];
     for (int row = first_row; row < pass.rows; ++row) {
       const int pick = expert < 0 ? 0 : worker.route().pick(shape_, row, expert);
@@ -50,14 +52,15 @@ class TileRun {
       rows[count++] = row;
     }
     worker.watchdog.stopwatch.during(kForActivations, [&] {
-      for (int i = 0; i < count; ++i) squares_[i] = gather(worker, boxes[i], i);
+      for (int i = 0; i < count; ++i) norms_[i] = Finish::norm(shape_, stage, gather(worker, boxes[i], i));
     });
     multiply_ = tile_product(matrix_.format, count);
   }
 
   __attribute__((noinline)) void multiply(int tile) {
-    __builtin_prefetch(matrix_.scales() + tile * kTileOutputs);
-    __builtin_prefetch(matrix_.outliers() + matrix_.first_outliers()[tile]);
+    __builtin_prefetch(matrix_.scales() + (tile + 1) * kTileOutputs);
+    __builtin_prefetch(matrix_.first_outliers() + tile + kTileOutputs);
+    __builtin_prefetch(matrix_.outliers() + matrix_.first_outliers()[tile] + kLineBytes / sizeof(Outlier));
     worker_.watchdog.stopwatch.on() ? multiply_timed(tile) : multiply_(address(tile), units_, inputs_, sums_);
     for (int i = 0; i < count * kTileOutputs; ++i) outliers_[i] = 0;
     for (u32 at = matrix_.first_outliers()[tile]; at < matrix_.first_outliers()[tile + 1]; ++at) {
@@ -74,7 +77,7 @@ class TileRun {
     Finish finish;
     finish.load(shape_, matrix_, stage_, output);
     const int at = i * kTileOutputs + output % kTileOutputs;
-    return finish.apply(shape_, stage_, load_as<Quad>(sums_ + at), load_as<Quad>(outliers_ + at), squares_[i]);
+    return finish.apply(shape_, load_as<Quad>(sums_ + at), load_as<Quad>(outliers_ + at), norms_[i]);
   }
 
  private:
@@ -127,7 +130,7 @@ class TileRun {
   int units_;
   Inputs inputs_;
   TileProduct multiply_;
-  float squares_[kMaxRows];
+  float norms_[kMaxRows];
   float sums_[kMaxRows * kTileOutputs];
   float outliers_[kMaxRows * kTileOutputs];
 };
