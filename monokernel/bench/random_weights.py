@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from monokernel.checkpoint import describe
@@ -109,7 +108,6 @@ def write_checkpoint(config: PreTrainedConfig, folder: Path, tensors: RandomTens
     """With no tensors, only the config and a tokenizer."""
     config.save_pretrained(folder)
     words = Tokenizer(WordLevel({f"w{token}": token for token in range(config.vocab_size)}, unk_token="w0"))
-    words.pre_tokenizer = WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     if tensors is None:
         return

@@ -48,7 +48,7 @@ class Timeline:
         """The parts of each activity, for one worker in one step. The activities are in the order they first ran."""
         totals: dict[str, list[tuple[float, ...]]] = defaultdict(list)
         for step in self.steps:
-            for span in sorted(step, key=lambda span: span.start):
+            for span in sorted(step, key=lambda span: span.end):
                 totals[span.activity].append(span.parts)
         return {name: np.sum(parts, 0) / (self.workers * len(self.steps)) for name, parts in totals.items()}
 

@@ -7,12 +7,15 @@
 namespace mk::cpu {
 
 // Where a weight goes, counted in weights. Four columns of all outputs are adjacent, and with 4 bits so are the four
-// that are half a unit on. In a packed unit, interleaving bytes within 16-byte blocks puts the outputs in order.
+// that are half a unit on. In a packed or an FP4 unit, interleaving bytes within 16-byte blocks puts the outputs in
+// order.
 constexpr int code_position(Format format, int output, int column) {
   const int pair = column / 2 % 2, odd = column % 2;
+  const int interleaved = output / 4 * 16 + pair * 8 + output % 4 * 2 + odd;
+  if (format == Format::kFp4) return column % 32 / 4 * 128 + interleaved * 2 + column / 32;
   if (code_bits(format) == 4) return column % 32 / 4 * 128 + output * 8 + column / 32 * 4 + column % 4;
   if (code_bits(format) == 8) return column / 4 * 64 + output * 4 + odd * 2 + pair;
-  if (code_bits(format) == 12) return column / 4 * 64 + output / 4 * 16 + pair * 8 + output % 4 * 2 + odd;
+  if (code_bits(format) == 12) return column / 4 * 64 + interleaved;
   return column / 4 * 64 + pair * 32 + output * 2 + odd;
 }
 

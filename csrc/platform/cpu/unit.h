@@ -23,16 +23,20 @@ MK_INLINE constexpr float int4_factor(int column) { return 1 / code_divisor(Form
 // Columns 4 * step to 4 * step + 3 of one half of a unit, for one vector of outputs.
 template <Format kFormat>
 struct Columns {
-  Bits pairs[2];  // of 16-bit values. With integers or 4 bits, the first has all four codes
+  Bits pairs[2];  // of 16-bit values. With integers, the first has all four codes
 
   MK_INLINE void load(const u8* unit, int half, int step, int vector) {
     const u8* at = unit + step * kLineBytes + vector * kVectorBytes;
     if constexpr (kFormat == Format::kPacked) {
       const Bytes low = load_as<Bytes>(at + half * kUnitWeights / 2);
       const Bits shared = load_as<Bits>(at + kUnitWeights);
-      const Bytes high = Bytes((half ? shared << 4 | shared >> 28 : shared) & kHighByteMask);
-      pairs[0] = interleave<0>(low, high, std::make_integer_sequence<int, kVectorBytes>());
-      pairs[1] = interleave<1>(low, high, std::make_integer_sequence<int, kVectorBytes>());
+      join(low, Bytes((half ? shared << 4 | shared >> 28 : shared) & kHighByteMask));
+    } else if constexpr (kFormat == Format::kFp4) {
+      // The two bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 in bf16, and then of their negatives.
+      const Bytes codes = Bytes(load_as<Bits>(at) >> 4 * half & 0x0f0f0f0fu);
+      join(one_of_sixteen({0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0, 0, 0, 0x80, 0xc0, 0, 0x40, 0x80, 0xc0}, codes),
+           one_of_sixteen({0, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40, 0x80, 0xbf, 0xbf, 0xbf, 0xc0, 0xc0, 0xc0, 0xc0},
+                          codes));
     } else if constexpr (is_plain(kFormat)) {
       at += half * kUnitWeights + step * kLineBytes;
       pairs[0] = load_as<Bits>(at), pairs[1] = load_as<Bits>(at + kLineBytes);
@@ -46,15 +50,17 @@ struct Columns {
     }
   }
 
+  MK_INLINE void join(Bytes low, Bytes high) {
+    pairs[0] = interleave<0>(low, high, std::make_integer_sequence<int, kVectorBytes>());
+    pairs[1] = interleave<1>(low, high, std::make_integer_sequence<int, kVectorBytes>());
+  }
+
   // The code's value over code_divisor(). An int4 code still lacks its zero and its int4_factor().
   MK_INLINE Floats column(int index) const {
     if constexpr (is_int4(kFormat)) {
       return to_floats(pairs[0] & 15u << 4 * index);
     } else if constexpr (kFormat == Format::kInt8) {
       return to_floats(Bits(Ints(pairs[0] << (24 - index % 2 * 16 - index / 2 * 8)) >> 24));
-    } else if constexpr (kFormat == Format::kFp4) {
-      const Floats size = one_of_eight({0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, pairs[0] >> 4 * index);
-      return Floats(Bits(size) | (pairs[0] << (28 - 4 * index) & 0x80000000u));
     } else {
       const Bits top = index % 2 ? pairs[index / 2] & 0xffff0000u : pairs[index / 2] << 16;
       return kFormat == Format::kFloat16 ? widen_float16<Floats>(top) : Floats(top);

@@ -33,15 +33,18 @@ using LaneBytes = u8 __attribute__((vector_size(kVectorLanes)));
 
 MK_INLINE Floats to_floats(Bits small) { return __builtin_convertvector(Ints(small), Floats); }
 
-// table[index mod 8] in each lane.
-MK_INLINE Floats one_of_eight(const float (&table)[8], Bits index) {
-  Floats entries;
-  MK_UNROLL
-  for (int lane = 0; lane < kVectorLanes; ++lane) entries[lane] = table[lane % 8];
-  if constexpr (kVectorLanes >= 8)
-    return __builtin_shuffle(entries, index);
-  else
-    return __builtin_shuffle(entries, load_as<Floats>(table + 4), index);
+// table[index] in each byte, for indices below 16.
+MK_INLINE Bytes one_of_sixteen(const u8 (&table)[16], Bytes index) {
+  Bytes entries;
+#pragma GCC unroll 64
+  for (int i = 0; i < kVectorBytes; ++i) entries[i] = table[i % 16];
+#if defined(__AVX512BW__) && MK_VECTOR_BYTES == 64
+  return Bytes(_mm512_shuffle_epi8(__m512i(entries), __m512i(index)));
+#elif defined(__AVX2__) && MK_VECTOR_BYTES == 32
+  return Bytes(_mm256_shuffle_epi8(__m256i(entries), __m256i(index)));
+#else
+  return __builtin_shuffle(entries, index);
+#endif
 }
 
 MK_INLINE Floats vector_madd(Floats a, float b, Floats c) {

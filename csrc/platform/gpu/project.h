@@ -56,7 +56,8 @@ MK_INLINE void finish_batch(Worker& worker, const auto& pass, const Batch& batch
     static_assert(kSlices == 8, "over_slices() names each slice");
     const Quad sum = over_slices([&](int w) { return slices.sums[w][worker.thread()]; });
     const float squares = over_slices([&](int w) { return slices.scalars[w][batch.row]; });
-    return finish.apply(pass.shape(), sum, kHasOutliers ? outliers[worker.thread()] : Quad{}, Finish::norm(pass.shape(), kStage, squares));
+    return finish.apply(pass.shape(), sum, kHasOutliers ? outliers[worker.thread()] : Quad{},
+                        Finish::norm(pass.shape(), kStage, squares));
   });
 }
 
