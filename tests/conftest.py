@@ -2,6 +2,9 @@ import os
 import shutil
 from functools import cache
 
+# Test processes share the cores, and PyTorch's idle threads would spin on them. It reads this as it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 import transformers

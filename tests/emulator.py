@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 EMULATOR = ROOT / "tests/kernel/emulator"
 BUILD = ROOT / "build/emulator"
 FLAGS = ["-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{EMULATOR}", f"-I{ROOT / 'csrc'}"]
+FLAGS += os.environ.get("CXXFLAGS", "").split()
 KB, MB = 2**10, 2**20
 CARDS = {
     card.architecture: card

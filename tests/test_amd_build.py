@@ -28,25 +28,21 @@ amd = pytest.importorskip("monokernel.backends.amd")
 
 CLANG = "clang++-22 -x hip --offload-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -mcode-object-version=5"
 TARGETS = list(amd.TARGETS)
-# Each shape is built for both targets: as it usually is, and with these fields. Between them they have every format.
-OTHERWISE = {
-    "qwen3-0.6b": {"formats": INT4 | FLOAT16},
-    "llama-1b": {"formats": FP8},
-    "qwen3-1.7b": {"fp8_cache": True},
-    "dense-2b": {"formats": BF16 | FP8_BLOCK},
-    "llama-8b": {"formats": INT4_FINE, "shuffled": True},
-}
+# Between them they have both targets, and every format and kind of layer.
 BUILDS = [
-    (name, target, OTHERWISE.get(name, {}) if (index + side) % 2 else {})
-    for index, name in enumerate(SHAPES)
-    for side, target in enumerate(TARGETS)
-    if name != "gpt-oss-120b"  # only its counts differ
+    ("qwen3-0.6b", "gfx942", {"formats": INT4 | FLOAT16}),
+    ("qwen3-0.6b", "gfx950", {"formats": FP8 | INT4_FINE, "shuffled": True, "fp8_cache": True, "profiles": True}),
+    ("llama-1b", "gfx950", {"formats": BF16 | FP8_BLOCK}),
+    ("gpt-oss-20b", "gfx942", {}),
+    ("qwen3.5-27b", "gfx950", {}),
 ]
 SWEEP = [
     *((name, target, {}) for name in SHAPES | REAL_MODELS for target in TARGETS),
     *((names, "gfx942", {}) for names in ("llama-8b+llama-1b", "qwen3.5-27b+head")),
     ("llama-8b", "gfx942", {"formats": PACKED | INT4}),
     ("llama-8b", "gfx942", {"ranks": 8}),
+    ("llama-8b", "gfx950", {"formats": INT4_FINE, "shuffled": True}),
+    ("dense-2b", "gfx942", {"formats": BF16 | FP8_BLOCK}),
 ]
 
 

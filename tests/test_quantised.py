@@ -127,7 +127,13 @@ def test_formats_mixed_in_one_file(fast_backend, load_on, originals, tmp_path):
         originals("whole"), tmp_path, config, lambda name: writers.get(name.split(".")[-1])
     )
     model = load_on(fast_backend, quantised)
-    assert formats(model)[:2] + formats(model)[3:] == [Format.INT4_FINE, Format.FP8, Format.FP4, Format.PACKED]
+    assert formats(model)[:2] + formats(model)[3:] == [
+        Format.INT4_FINE,
+        Format.FP8,
+        Format.FP4,
+        Format.PACKED,
+        Format.INT8,
+    ]
     assert_accurate(model, dense)
 
 

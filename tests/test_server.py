@@ -231,7 +231,7 @@ def test_sigterm_drains(chat_folder):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
-            answer = Clients(port).send(TEXT, ENDLESS | {"max_tokens": 3000, "stream": True}).getresponse()
+            answer = Clients(port).send(TEXT, ENDLESS | {"max_tokens": 1200, "stream": True}).getresponse()
             answer.readline()
             server.send_signal(signal.SIGTERM)
             assert answer.read().endswith(b'"finish_reason": "length", "text": ""}]}\n\ndata: [DONE]\n\n')

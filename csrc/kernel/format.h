@@ -50,6 +50,15 @@ MK_INLINE constexpr int unit_bytes(Format format) {
 // A platform multiplies by a quantised code's value over this, which the output's scale restores.
 MK_INLINE constexpr float code_divisor(Format format) { return is_fp8(format) ? 0x1p120f : is_int4(format) ? 64 : 1; }
 
+// Calls body.template operator()<format>(). Only those of the set kFormats are compiled.
+template <u32 kFormats, int kFirst = 0, class Body>
+MK_INLINE void with_format(Format format, const Body& body) {
+  constexpr u32 kLeft = kFormats >> kFirst;
+  if constexpr (kLeft & 1)
+    if (kLeft == 1 || format == Format(kFirst)) return body.template operator()<Format(kFirst)>();
+  if constexpr (kLeft > 1) with_format<kFormats, kFirst + 1>(format, body);
+}
+
 // The bits of a note's scale, for a word or a vector of them.
 template <class Bits>
 MK_INLINE Bits scale_bits(Format format, Bits note) {

@@ -21,7 +21,7 @@ add_stage_tests(cpu CASES ${cases} OPTIONS -fsanitize=address,undefined -fno-san
 add_stage_tests(cpu_races CASES rows sampler stall OPTIONS -fsanitize=thread)
 # The AVX512-BF16 kernel's widths and order of sums, on any processor.
 add_stage_tests(cpu_pairs CASES qkv mixer down head weights codes rows
-  OPTIONS -DMK_VECTOR_BYTES=64 -DMK_PAIRS_IN_SOFTWARE=true)
+  OPTIONS -DMK_FORMATS=0b111111111 -DMK_VECTOR_BYTES=64 -DMK_PAIRS_IN_SOFTWARE=true)
 add_stage_tests(nvidia CASES ${cases} OPTIONS -DMK_TEST_GPU=90)
 add_stage_tests(amd CASES embedding qkv mixer output gate_up down head weights rows exponential fp8 noise stop stall
   OPTIONS -DMK_TEST_GPU=942)
@@ -40,3 +40,6 @@ set(hybrid mixer experts rows stall)
 add_stage_tests(cpu_hybrid CASES ${hybrid} OPTIONS -DMK_TEST_HYBRID=true -fsanitize=address,undefined -fno-sanitize-recover=all)
 add_stage_tests(nvidia_hybrid CASES ${hybrid} OPTIONS -DMK_TEST_HYBRID=true -DMK_TEST_GPU=90)
 add_stage_tests(amd_hybrid CASES ${hybrid} OPTIONS -DMK_TEST_HYBRID=true -DMK_TEST_GPU=942)
+
+# pytest has shorter cases of the same on whole models, and runs these only with -m slow.
+set_tests_properties(nvidia.sampler amd.rows amd_hybrid.rows nvidia_hybrid.rows PROPERTIES LABELS slow)

@@ -100,6 +100,9 @@ inline void run_workers(const mk::Launch& launch, const std::function<void(mk::W
 #else
 
 #define MK_TARGET baseline
+#ifndef MK_FORMATS
+#define MK_FORMATS MK_TEST_FORMATS
+#endif
 #ifndef MK_VECTOR_BYTES
 #define MK_VECTOR_BYTES 16
 #endif

@@ -42,7 +42,7 @@ class Crew {
   template <class Visit>
   MK_INLINE void decode_unit(Format format, const u8* unit, Visit visit) const {
     Decoded decoded;
-    with_format(format, [&]<Format kFormat>() { decode<kFormat>(unit, decoded); });
+    with_format<kFormats>(format, [&]<Format kFormat>() { decode<kFormat>(unit, decoded); });
     for (int output = 0; output < kTileOutputs; ++output)
       for (int column = 0; column < kUnitColumns; column += 8)
         visit(output, column, quad_of([&](int i) { return decoded.values[column + 2 * i][output]; }),

@@ -140,9 +140,11 @@ MK_INLINE TileProduct tile_product(int rows, std::integer_sequence<int, kIndex..
 }
 
 MK_INLINE TileProduct tile_product(Format format, int rows) {
-  return with_format(format, [&]<Format kFormat>() {
-    return tile_product<kFormat>(rows, std::make_integer_sequence<int, kMaxRows>());
+  TileProduct product = nullptr;
+  with_format<kFormats>(format, [&]<Format kFormat>() {
+    product = tile_product<kFormat>(rows, std::make_integer_sequence<int, kMaxRows>());
   });
+  return product;
 }
 
 }  // namespace MK_TARGET

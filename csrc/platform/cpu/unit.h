@@ -5,6 +5,10 @@
 
 #include "platform/cpu/vectors.h"
 
+#ifndef MK_FORMATS  // the stage tests build fewer
+#define MK_FORMATS (1u << kFormatCount) - 1
+#endif
+
 namespace mk {
 inline namespace MK_TARGET {
 
@@ -15,6 +19,7 @@ MK_INLINE Bits interleave(Bytes low, Bytes high, std::integer_sequence<int, kInd
                                       (kIndex / 16 * 16 + kSide * 8 + kIndex % 16 / 2 + kIndex % 2 * kVectorBytes)...));
 }
 
+constexpr u32 kFormats = MK_FORMATS;
 constexpr int kHalfColumns = kUnitColumns / 2;
 
 // An int4 code is multiplied where it lies in its word, and its input is scaled down to match.
@@ -85,14 +90,6 @@ struct Group {
     }
   }
 };
-
-// Returns body.template operator()<format>().
-template <int kFirst = 0, class Body>
-MK_INLINE auto with_format(Format format, const Body& body) {
-  if constexpr (kFirst + 1 < kFormatCount)
-    if (format != Format(kFirst)) return with_format<kFirst + 1>(format, body);
-  return body.template operator()<Format(kFirst)>();
-}
 
 }  // namespace MK_TARGET
 }  // namespace mk

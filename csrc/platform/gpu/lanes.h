@@ -71,15 +71,6 @@ struct Team : Squad<model_shape(kRole).cache_width() / 8> {
   }
 };
 
-// Calls body.template operator()<format>(). Only those of the set kFormats are compiled.
-template <u32 kFormats, int kFirst = 0, class Body>
-MK_INLINE void with_format(Format format, const Body& body) {
-  constexpr u32 kLeft = kFormats >> kFirst;
-  if constexpr (kLeft & 1)
-    if (kLeft == 1 || format == Format(kFirst)) return body.template operator()<Format(kFirst)>();
-  if constexpr (kLeft > 1) with_format<kFormats, kFirst + 1>(format, body);
-}
-
 // A source of weights for a Unit. slot() gives the units that are `offset` bytes into the tile.
 struct FromMemory {
   const u8* tile;
