@@ -1,4 +1,4 @@
-"""What the scripts in this folder share: real text of any length, and a watch on memory."""
+"""What the scripts in this folder share: real text of any length, Markdown tables, and a watch on memory."""
 
 import inspect
 import logging
@@ -24,13 +24,21 @@ def text_ids(tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> list
     return ids
 
 
+def print_row(*cells: str, heading: bool = False) -> None:
+    print(f"| {' | '.join(cells)} |" + f"\n{'|---' * len(cells)}|" * heading, flush=True)
+
+
 class PeakMemory:
     """The most that was in use during a `with` block: a process's private memory, or the whole of a GPU's."""
 
     def __init__(self, device: torch.device, pid: int | None = None) -> None:
         self._device, self._process, self._done = device, psutil.Process(pid), threading.Event()
         self._thread = threading.Thread(target=self._watch)
-        self.start = self.peak = self._used()
+        self._start = self._peak = self._used()
+
+    @property
+    def growth(self) -> int:
+        return self._peak - self._start
 
     def __enter__(self) -> "PeakMemory":
         self._thread.start()
@@ -50,4 +58,4 @@ class PeakMemory:
     def _watch(self) -> None:
         with suppress(psutil.NoSuchProcess):
             while not self._done.wait(0.05):
-                self.peak = max(self.peak, self._used())
+                self._peak = max(self._peak, self._used())

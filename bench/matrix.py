@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
-from common import PeakMemory, text_ids
+from common import PeakMemory, print_row, text_ids
 from matrix_cases import SMALL, Case, cases
 
 import monokernel
@@ -58,11 +58,11 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="of random weights")
     arguments = parser.parse_args()
     device = choose_backend(arguments.device).device
-    print("", *COLUMNS, "\n", sep=" | ", end="|---" * len(COLUMNS) + "|\n")
+    print_row(*COLUMNS, heading=True)
     for case in cases(arguments.hidden, arguments.layers):
         if re.search(arguments.pattern, case.name):
             with checkpoint_of(case, device) as folder:
-                print("", case.name, *measure(case, folder, device, arguments.tokens), "", sep=" | ", flush=True)
+                print_row(case.name, *measure(case, folder, device, arguments.tokens))
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def measure(case: Case, folder: str, device: torch.device, tokens: int) -> list[
         f"{http.rate:,.1f}",
         *(f"{1000 * seconds:,.0f} ms" for seconds in (python["first_token"], http.first_token)),
         *(f"{seconds:.1f} s" for seconds in (python["load"], command.first_token)),
-        f"{max(memory.peak, command_memory, http_memory) / 1e6:,.0f} MB",
+        f"{max(memory.growth, command_memory, http_memory) / 1e6:,.0f} MB",
     ]
 
 
@@ -120,12 +120,10 @@ def in_python() -> None:
     model = monokernel.load(folder, **load)
     loaded = time.perf_counter() - start
     stats = [model.generate(prompt, **options).stats for prompt, options in requests]
-    timing, settings = (
-        median([Timing(one.tokens_per_second, one.time_to_first_token) for one in stats]),
-        Settings(**requests[0][1]),
+    timing = median([Timing(one.tokens_per_second, one.time_to_first_token) for one in stats])
+    size = bytes_per_token(
+        model.engine, stats[0].prompt_tokens + stats[0].generated_tokens // 2, Settings(**requests[0][1])
     )
-    filters = settings.temperature > 0 and (settings.top_k or settings.top_p < 1 or settings.min_p)
-    size = bytes_per_token(model.engine, stats[0].prompt_tokens + stats[0].generated_tokens // 2, not filters)
     print(json.dumps({"load": loaded, "bytes": size, **timing._asdict()}), file=sys.stderr)
 
 
@@ -138,7 +136,7 @@ def through_command(folder: str, load: dict[str, Any], request: Request, device:
             child.stdin.write(request.prompt.encode())
         arrivals = [time.perf_counter() for _ in iter(child.stdout.read1, b"")]  # type: ignore[attr-defined]
         tokens = int(await_line(child.stderr, r"\[(\d+) tokens")[1])
-    return Timing((tokens - 1) / (arrivals[-1] - arrivals[0]), arrivals[0] - start), memory.peak
+    return Timing((tokens - 1) / (arrivals[-1] - arrivals[0]), arrivals[0] - start), memory.growth
 
 
 def through_http(
@@ -159,11 +157,12 @@ def through_http(
         health = HTTPConnection("127.0.0.1", port)
         health.request("GET", "/health")
         health.getresponse().read()
-        return median([time_request(port, request) for request in requests]), memory.peak
+        return median([time_request(port, request) for request in requests]), memory.growth
 
 
 @contextmanager
 def started(device: torch.device, arguments: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], PeakMemory]]:
+    torch.cuda.empty_cache()
     pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, *arguments], **pipes) as child, PeakMemory(device, child.pid) as memory:
         try:

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
-from common import PeakMemory, text_ids
+from common import PeakMemory, print_row, text_ids
 
 import monokernel
 from monokernel.bench.timing import PLAIN
@@ -37,7 +37,7 @@ def measure(name: str, device: str, prompt: int, reply: int, requests: int) -> t
             list(pool.map(lambda ids: model.generate(ids, **options), prompts))
             seconds = time.perf_counter() - start
         entries = requests * pages_for(prompt + reply) * model.engine.target.shape.page_bytes
-        return seconds, memory.peak - memory.start, entries
+        return seconds, memory.growth, entries
 
 
 def main() -> None:
@@ -47,11 +47,7 @@ def main() -> None:
     parser.add_argument("--usual", type=int, nargs=3, default=[800, 200, 8], metavar=("PROMPT", "REPLY", "REQUESTS"))
     arguments = parser.parse_args()
     description, (prompt, reply, requests) = open_checkpoint(arguments.model).description, arguments.usual
-    print(
-        "| In, out, requests | Time | Times the time | Times the work | Memory | Its KV pages |",
-        "|---" * 6 + "|",
-        sep="\n",
-    )
+    print_row("In; out; requests", "Time", "Times the time", "Times the work", "Memory", "Its KV pages", heading=True)
     for axis, usual in enumerate([(prompt, 1, 1), (32, reply, 1), (32, 32, requests)]):
         first = None
         for factor in (1, 10):
@@ -61,16 +57,7 @@ def main() -> None:
             work = size[2] * multiplications(description, *size[:2])
             ratios = [f"{seconds / first[0]:.1f}", f"{work / first[1]:.1f}"] if first else ["", ""]
             sizes = (f"{count / 1e6:,.0f} MB" for count in (memory, entries))
-            print(
-                "",
-                "; ".join(f"{count:,}" for count in size),
-                f"{seconds:.2f} s",
-                *ratios,
-                *sizes,
-                "",
-                sep=" | ",
-                flush=True,
-            )
+            print_row("; ".join(f"{count:,}" for count in size), f"{seconds:.2f} s", *ratios, *sizes)
             first = seconds, work
 
 

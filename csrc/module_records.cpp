@@ -200,7 +200,8 @@ void bind_launch(py::module_& module) {
         .FIELD(logprobs)
         .FIELD(occurrences)
         .FIELD(biases)
-        .def_property_readonly("reply_words", &Sampling::reply_words);
+        .def_property_readonly("reply_words", &Sampling::reply_words)
+        .def_property_readonly("filters", &Sampling::filters);
   }
   {
     using Self = Request;

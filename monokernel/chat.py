@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -126,32 +127,34 @@ def _plain_call(index: int, call: Any) -> Message:
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """For a template that wants one system message, at the start, and no role twice in a row. Agents send both."""
-    result: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        late = message["role"] == "system" and result and result[-1]["role"] != "system"
+        last = runs[-1][-1] if runs else None
+        late = message["role"] == "system" and last and last["role"] != "system"
         message = message | {"role": "user"} if late else message
-        if result and result[-1]["role"] == message["role"] != "tool" and "tool_calls" not in result[-1]:
-            message = message | {"content": f"{result.pop()['content']}\n\n{message['content']}"}
-        result.append(message)
-    return result
+        if last and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[-1] | {"content": "\n\n".join(message["content"] for message in run)} for run in runs]
 
 
 def _with_tools_as_text(messages: list[Message], functions: list[Message]) -> list[Message]:
     def dumps(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    result: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
+    def with_calls(message: Message) -> Message:
         calls = [f"{CALL}\n{dumps(call['function'])}\n{END_CALL}" for call in message.get("tool_calls") or ()]
-        if message["role"] == "tool":
-            earlier = f"{result.pop()['content']}\n" if before.get("role") == "tool" else ""
-            result.append(
-                {"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"}
-            )
-        elif calls:
-            result.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
+        content = "\n".join(filter(None, [message["content"], *calls]))
+        return {"role": message["role"], "content": content} if calls else message
+
+    result: list[Message] = []
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            responses = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            result.append({"role": "user", "content": "\n".join(responses)})
         else:
-            result.append(message)
+            result += map(with_calls, run)
     if functions:
         system = f"{result.pop(0)['content']}\n\n" if result[0]["role"] == "system" else ""
         result.insert(0, {"role": "system", "content": system + TOOL_INSTRUCTIONS % "\n".join(map(dumps, functions))})

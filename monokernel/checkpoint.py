@@ -13,6 +13,7 @@ from monokernel import formats
 from monokernel.description import Description, Linear
 from monokernel.errors import CheckpointError, UnsupportedModelError, one_line
 from monokernel.files import Files
+from monokernel.quantisation_config import read_quantisation
 from monokernel.tensors import Tensors
 
 MODELS_PACKAGE = "monokernel.models"
@@ -52,7 +53,7 @@ def open_checkpoint(
     """`tensors` stand in for the files' own."""
     files = Files(name, revision)
     raw_config, config = read_config(files)
-    quantization = formats.read_config(files, raw_config)
+    quantization = read_quantisation(files, raw_config)
     describe(config)
     generation_config = files.read_json("generation_config.json") if files.has("generation_config.json") else {}
     tokenizer = _read_tokenizer(files, config)

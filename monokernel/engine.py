@@ -28,6 +28,8 @@ logger = logging.getLogger("monokernel")
 
 # Rounding alone moves the logits by a few percent at most, and a fault by about their whole size.
 SELF_CHECK_ERROR = 0.25
+# Weights take this much more than expected if none of them can be packed.
+UNPACKED = 1.35
 
 
 class Engine:
@@ -50,7 +52,7 @@ class Engine:
         screen_bytes, saved = screen_sizes(shards[0][0], storage)
         screened_rows = backend.screened_rows(saved) if saved else 0
         with suppress(NotEnoughMemoryError):  # a screen must not cost any context
-            with_screen = divide_memory(shapes, limit, expected + screen_bytes, free, backend, storage)
+            with_screen = divide_memory(shapes, limit, int(UNPACKED * expected) + screen_bytes, free, backend, storage)
             shapes[0].screened = screened_rows > 0 and with_screen.max_context == context
         weights = [load_ranks(shards[0], backend, shapes[0], storage)]
         weights += [load_ranks(draft, backend, shapes[1], storages[1], weights[0]) for draft in shards[1:]]

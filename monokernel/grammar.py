@@ -7,7 +7,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from monokernel import harmony
-from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm, alternatives, choices, may_be
+from monokernel.parser import CALL, END_CALL, END_THINK, THINK, ReplyForm
+from monokernel.schemas import alternatives, choices, may_be
 
 MOST_SCHEMA_BYTES = 2**20
 # With free white space, a small model can write it for ever.
@@ -48,7 +49,9 @@ def make_grammar(form: ReplyForm, schema: Mapping[str, Any] | None, tokenizer: P
 
 def _harmony(form: ReplyForm, answers: list[str], tag: Callable[[str], str]) -> str:
     """The prompt ends in the first message's role. An end-of-sequence token ends the last message."""
-    start, channel, constrain, message, end = map(tag, harmony.HARMONY_TAGS[:5])
+    start, channel, constrain, message, end = map(
+        tag, (harmony.START, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE, harmony.END)
+    )
     endings = [f'"final" {message} {answer}' for answer in answers]
     for name, schema in form.tools.items():
         endings.append(

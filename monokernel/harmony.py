@@ -96,9 +96,14 @@ class HarmonyParser:
         self._header: str | None = None  # of the message that is being read, once it is whole
         self._written: set[str] = set()  # the parts that have any text
         self._separator = ""
+        self._call_pieces: list[str] | None = None  # of a call that is open, which may be long
 
     def add(self, text: str, finish_reason: FinishReason | None = None) -> Parts:
-        parts, self._held = Parts(), self._held + text
+        if self._call_pieces is not None and TOKEN_MARK not in text and not finish_reason:
+            self._call_pieces.append(text)
+            return Parts()
+        parts, self._held = Parts(), "".join([self._held, *(self._call_pieces or ()), text])
+        self._call_pieces = None
         while self._read_header(finish_reason) and self._read_body(parts, finish_reason):
             self._header = None
         return parts
@@ -124,6 +129,7 @@ class HarmonyParser:
         body, tag, rest = self._held.partition(TOKEN_MARK)
         if recipient := RECIPIENT.search(self._header or ""):
             if not tag and finish_reason != "stop":
+                self._call_pieces = []
                 return False  # a call that the limit cuts off is dropped
             arguments = read_arguments(body) if self._form.tools else None
             if arguments is not None:

@@ -30,6 +30,11 @@ def state_pages(shape: _core.Shape) -> int:
     return -(-shape.state_bytes // shape.page_bytes)
 
 
+def spare_pages(state_pages: int) -> int:
+    """A page and a state, for copies."""
+    return 1 + state_pages
+
+
 class Page:
     """Each rank has its own part."""
 

@@ -15,6 +15,7 @@ from monokernel.backends.base import Backend, Kernel
 from monokernel.flight import Flight, Reply
 from monokernel.instance import Instance
 from monokernel.job import Job
+from monokernel.options import Settings
 
 # Below this, dividing by the temperature leaves float32 too few bits for the noise.
 LOWEST_TEMPERATURE = 1e-5
@@ -62,6 +63,7 @@ class Launcher:
             size = (backend.workers, _core.MAX_TRACKS, capacity, 4)
             self._traces = [torch.empty(size, dtype=torch.int32, device=device) for device in backend.devices]
             yield self._traces
+            self._kernel.approve()
         finally:
             self._kernel, self._traces = usual, []
 
@@ -107,14 +109,14 @@ class Launcher:
         # The last token of a reply gets no entries.
         views = [instance.cache.view(lease, end - (job.logits_from is None)) for instance, lease in leases.items()]
         each = [{name: tensor.data_ptr() for name, tensor in tensors.items()} for tensors in job.tensors]
-        job.reply = Reply(flight, len(job.tokens), end, self._sampling(job, {}).reply_words)
+        job.reply = Reply(flight, len(job.tokens), end, self.sampling(job.settings, {}).reply_words)
         job.unread.append(job.reply)
         flight.memory += [views, job.tensors, job.reply.memory, job.guide, job.routes]
         records = [
             _core.Request(
                 sequences=[view.records[rank] for view in views],
                 states=[view.states[rank] for view in views],
-                sampling=self._sampling(job, addresses),
+                sampling=self.sampling(job.settings, addresses),
                 text=addresses["text"],
                 tokens_at=len(job.tensors[0]["text"]) - job.end,
                 length=len(job.tokens),
@@ -156,8 +158,7 @@ class Launcher:
             tensors["logits"] = torch.full(size, torch.nan, dtype=torch.float32, device=device)
         return [tensors, *others]
 
-    def _sampling(self, job: Job, addresses: dict[str, int]) -> _core.Sampling:
-        settings = job.settings
+    def sampling(self, settings: Settings, addresses: dict[str, int]) -> _core.Sampling:
         return _core.Sampling(
             seed=settings.seed,
             temperature=settings.temperature if settings.temperature >= LOWEST_TEMPERATURE else 0,

@@ -1,11 +1,11 @@
-"""Divides a device's memory between the weights, prefill and the KV cache, before any weight is read."""
+"""Divides a device's memory between the weights, prefill and the KV cache."""
 
 from dataclasses import dataclass
 
 from monokernel._core import MAX_ROWS, PAGE_POSITIONS, Shape, Stage
 from monokernel.backends.base import Backend
 from monokernel.errors import NotEnoughMemoryError
-from monokernel.kv_cache import REQUEST_STATES, pages_for, state_pages
+from monokernel.kv_cache import REQUEST_STATES, pages_for, spare_pages, state_pages
 
 MARGIN = 0.01  # for the allocator's rounding and the compiled kernel
 PREFILL_SHARE = 1 / 16
@@ -73,8 +73,8 @@ def divide_memory(
         for one in shapes
     )
     pages = int(available * (1 - MARGIN) - fixed) // page
-    # A page and a state are spare, for copies.
-    reserved = 1 + (REQUEST_STATES + 1) * max(map(state_pages, shapes))
+    state = max(map(state_pages, shapes))
+    reserved = spare_pages(state) + REQUEST_STATES * state
     fits = (pages - reserved) * PAGE_POSITIONS
     if fits < 1:
         raise NotEnoughMemoryError(

@@ -18,7 +18,10 @@ class Stats:
     time_to_first_token: float
     """Seconds, from the call."""
     tokens_per_second: float
-    """The tokens after the first, over the host's time from the first to the last. 0 until there are two."""
+    """The tokens after the first, over the host's time from the first to the last. 0 until there are two.
+
+    Those that arrive together with the first are left out. If all do, it is their number over the time from the call.
+    """
 
 
 @dataclass(frozen=True)

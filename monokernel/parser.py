@@ -4,13 +4,12 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, Literal
 
 from monokernel.outputs import FinishReason, ToolCall
+from monokernel.schemas import alternatives, may_be
 
 TAGS = THINK, END_THINK, CALL, END_CALL = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-MOST_NESTING = 3  # of unions and references, which may be circular
 XML_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 
@@ -45,10 +44,15 @@ class ReplyParser:
         self._form, self._held, self.has_calls = form, "", False
         self._state = {"no": self._text, "maybe": self._opening, "begun": self._reasoning}[form.thinking]
         self._after_tag = form.thinking == "begun"
+        self._pending, self._recent = list[str](), ""
         self._searched = 0  # how much of a call is known not to hold its end
 
     def add(self, text: str, finish_reason: FinishReason | None = None) -> Parts:
-        parts, self._held = Parts(), self._held + text
+        self._pending.append(text)
+        self._recent = self._recent[1 - len(END_CALL) :] + text
+        if self._state == self._call and END_CALL not in self._recent and not finish_reason:
+            return Parts()  # a call may be long, so it is not copied for each token
+        parts, self._held, self._pending = Parts(), "".join([self._held, *self._pending]), []
         while True:
             if self._after_tag:
                 self._held = self._held.lstrip()
@@ -127,37 +131,6 @@ class ReplyParser:
             arguments[parameter[1]] = _typed(parameter[2], alternatives(schema, parameter[1]))
             rest = rest[parameter.end() :]
         return ToolCall(call[1], arguments)
-
-
-def alternatives(schema: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
-    """The plain schemas that a tool's parameter may match, with references and unions opened."""
-
-    def opened(part: Any, depth: int) -> list[Mapping[str, Any]]:
-        if not isinstance(part, Mapping) or depth == MOST_NESTING:
-            return []
-        inner = [one for key in ("anyOf", "oneOf", "allOf") if isinstance(part.get(key), list) for one in part[key]]
-        if isinstance(reference := part.get("$ref"), str):
-            inner.append(reduce(_member, reference.split("/")[1:], schema))
-        return [found for one in inner for found in opened(one, depth + 1)] if inner and "type" not in part else [part]
-
-    return opened(_member(schema.get("properties"), name), 0)
-
-
-def choices(part: Mapping[str, Any]) -> list[Any] | None:
-    return [part["const"]] if "const" in part else part["enum"] if isinstance(part.get("enum"), list) else None
-
-
-def may_be(kind: Literal["string", "null"], parts: list[Mapping[str, Any]]) -> bool:
-    def allows(part: Mapping[str, Any]) -> bool:
-        if (listed := choices(part)) is not None:
-            return any(isinstance(choice, str) if kind == "string" else choice is None for choice in listed)
-        return kind in part["type"] if isinstance(part.get("type"), list) else part.get("type") == kind
-
-    return any(map(allows, parts))
-
-
-def _member(holder: Any, name: str) -> Any:
-    return holder.get(name) if isinstance(holder, Mapping) else None
 
 
 def _typed(text: str, parts: list[Mapping[str, Any]]) -> Any:

@@ -5,13 +5,13 @@ from itertools import islice
 
 from monokernel._core import FINE, MAX_REQUESTS, PAGE_POSITIONS, PAUSED
 from monokernel.job import Job
-from monokernel.kv_cache import REQUEST_STATES, pages_for
+from monokernel.kv_cache import REQUEST_STATES, pages_for, spare_pages
 
 # A stream that nobody reads joins this many launches, and then waits to be read.
 MOST_UNREAD = 8
 
 
-def choose_seated(jobs: list[Job], asker: Job, idle: bool, capacity: int, state_pages: int = 0) -> list[Job]:
+def choose_seated(jobs: list[Job], asker: Job, idle: bool, capacity: int, state_pages: int) -> list[Job]:
     """Streams that are not being read go last: those of the asker's thread, and any that left the device `idle`."""
 
     def in_order() -> Iterator[Job]:
@@ -24,7 +24,7 @@ def choose_seated(jobs: list[Job], asker: Job, idle: bool, capacity: int, state_
         yield from held
 
     seated: list[Job] = []
-    pages = capacity - 1 - state_pages  # a page and a state are spare, for copies
+    pages = capacity - spare_pages(state_pages)
     for job in islice(in_order(), MAX_REQUESTS):
         pages -= pages_for(min(len(job.tokens) + PAGE_POSITIONS, job.end)) + REQUEST_STATES * state_pages
         if pages < 0 and seated:

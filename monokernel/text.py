@@ -5,6 +5,8 @@ from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
+from monokernel.stops import StopScanner
+
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 6  # enough for a whole character of four byte tokens
 MOST_PENDING = 32
@@ -61,15 +63,18 @@ class Detokenizer:
 
 
 class ReplyText:
-    """Holds back whatever could be the start of a stop string. Special tokens have no text, but a stop can name one."""
+    """Ends at a stop string. Special tokens have no text, but a stop can name one."""
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], body_tag: str = "") -> None:
         """Any marked token but `body_tag` starts a header, in which a stop can only be a whole tag."""
         self._detokenizer, self._stops = detokenizer, tuple(stops)
         self._body_tag, self._in_header = body_tag, False
-        self._held: list[tuple[str, bool]] = []  # each character, and whether it is shown
-        self.stopped = False
+        self._scanner = StopScanner(stops)
         self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def add_all(self, tokens: Sequence[int]) -> tuple[str, int]:
         """Returns the new text, and how many of the tokens came up to a stop."""
@@ -88,34 +93,20 @@ class ReplyText:
         text = new if self._in_header and not special else self._scan(new, shown=not special)
         if not mark or self.stopped:
             return text
-        text, self._in_header = text + self._release(len(self._held)), tag != self._body_tag
+        text, self._in_header = text + self._scanner.release(), tag != self._body_tag
         if tag in self._stops:
-            self.stopped, self.stop_string = True, tag
+            self.stop_string = tag
         return text if self.stopped else text + mark + tag
 
     def flush(self) -> str:
         if self.stopped:
             return ""
         text = self._scan(self._detokenizer.flush(), shown=True)
-        return text if self.stopped else text + self._release(len(self._held))
+        return text if self.stopped else text + self._scanner.release()
 
     def _scan(self, text: str, shown: bool) -> str:
-        self._held += [(char, shown) for char in text]
-        starts = range(len(self._held))
-        tails = [(at, self._text(at, specials)) for at in starts for specials in (True, False)]
-        for at, tail in tails:
-            if tail.startswith(self._stops):
-                self.stopped, self.stop_string = True, next(filter(tail.startswith, self._stops))
-                return self._release(at)
-        undecided = (at for at, tail in tails if tail and any(stop.startswith(tail) for stop in self._stops))
-        return self._release(next(undecided, len(self._held)))
-
-    def _text(self, start: int, specials: bool, stop: int | None = None) -> str:
-        return "".join(char for char, shown in self._held[start:stop] if shown or specials)
-
-    def _release(self, count: int) -> str:
-        text = self._text(0, specials=False, stop=count)
-        del self._held[:count]
+        text = self._scanner.add(text, shown)
+        self.stop_string = self._scanner.found
         return text
 
 

@@ -38,9 +38,10 @@ class Weights:
         self.shape, self.kinds = shape, [layer.kind for layer in description.layers]
         constants = read_constants(checkpoint, shape)
         places = _own_projections(checkpoint)
-        most_bytes = sum(one.tiles_bytes(shape, Format.BF16) for one in places.values())
-        packer = Packer(checkpoint, shape, storage, backend, backend.arena(2 * most_bytes))
-        self.matrices, intakes = _pack_matrices(packer, places, shape)
+        sizes = {place: projection.tiles_bytes(shape, Format.BF16) for place, projection in places.items()}
+        room = sum(sizes.values()) + (sizes[head] if shape.screened else 0)
+        packer = Packer(checkpoint, shape, storage, backend, backend.arena(room))
+        self.matrices, intakes = _pack_matrices(packer, places, sizes, shape)
         formats = {matrix.format for matrix in self.matrices.values()}
         if shape.screened:
             screen, constants["margins"] = packer.pack_screen(places[head], constants["gains"][-1])
@@ -131,12 +132,12 @@ def expected_bytes(checkpoint: Checkpoint, storage: Storage) -> int:
 
 def screen_sizes(checkpoint: Checkpoint, storage: Storage) -> tuple[int, int]:
     """The bytes of a screen of the LM head, and those that it saves a pass: none, if the head can have no screen."""
-    shape = checkpoint.description.shape()
-    head = projections(checkpoint.description)[shape.place(0, Stage.HEAD)]
+    model = checkpoint.description
+    shape = model.shape()
+    head = projections(model)[shape.place(0, Stage.HEAD)]
     format, size = expected_format(checkpoint, head, storage), head.tiles_bytes(shape, Format.INT8)
-    possible = (
-        format in (Format.PACKED, Format.FLOAT16) and storage.weights != "bf16" and not checkpoint.description.lanes
-    )
+    exact = format in (Format.PACKED, Format.FLOAT16) and storage.weights != "bf16"
+    possible = exact and not (model.lanes or model.head.biased)  # the margins cover neither
     return size, head.tiles_bytes(shape, format) - size if possible else 0
 
 
@@ -150,10 +151,9 @@ def _own_projections(checkpoint: Checkpoint) -> dict[int, Projection]:
 
 
 def _pack_matrices(
-    packer: Packer, places: dict[int, Projection], shape: _core.Shape
+    packer: Packer, places: dict[int, Projection], sizes: dict[int, int], shape: _core.Shape
 ) -> tuple[dict[int, PackedMatrix], dict[int, Intake]]:
     """Last to first, since a matrix may need something of the one that feeds it."""
-    sizes = {place: projection.tiles_bytes(shape, Format.BF16) for place, projection in places.items()}
     matrices, intakes = {}, dict[int, Intake]()
     with tqdm(desc="Packing", total=sum(sizes.values()), unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for place, projection in reversed(places.items()):

@@ -247,3 +247,24 @@ def error_ratio(model, folder, ids, skip=0):
     """Of the logits from position `skip` on. The reference takes the kernel's routes."""
     logits, routes = model.engine.routed_logits(ids, skip)
     return reference(folder, ids, last=len(ids) - skip, routes=routes).ratio(logits)
+
+
+def add_head(folder, change=lambda head, tensors: None):
+    """The head's layer starts as a copy of the model's attention layer."""
+
+    def add(tensors):
+        generator = torch.Generator().manual_seed(1)
+        head = {
+            "mtp.layers.0" + name.partition("layers.1")[2]: tensor.clone()
+            for name, tensor in tensors.items()
+            if "layers.1." in name
+        }
+        hidden = len(head["mtp.layers.0.input_layernorm.weight"])
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            head[f"mtp.{name}.weight"] = torch.randn(hidden, generator=generator).bfloat16() / 4
+        head["mtp.fc.weight"] = (torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5).bfloat16()
+        change(head, tensors)
+        tensors |= head
+
+    edit_tensors(folder, add)
+    return folder

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 from functools import cache
@@ -18,6 +19,7 @@ from monokernel.backends.cpu import CpuBackend
 from monokernel.backends.gpu import GpuBackend
 from monokernel.backends.gpu_source import AMPERE
 from monokernel.checkpoint import open_checkpoint
+from monokernel.cli import main
 from monokernel.memory import Storage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -115,3 +117,14 @@ def hub_folder():
             pytest.skip(str(error))
 
     return fetch
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command line. Returns its status, its output and its errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

@@ -7,16 +7,13 @@ import pytest
 import torch
 from checkpoints import CASES, edit_tensors, random_ids, reference, write_model
 from emulator import EmulatedBackend
+from helpers import PROSE
 
 import monokernel
 from monokernel import _core
 from monokernel.backends.cpu import CpuBackend
 
 RATIO = 1.0
-PROSE = (
-    "A lighthouse keeper's log for the winter of 1911 records forty storms, two wrecks and one visit from the "
-    "inspector, who complained about the brass.\n\ndef mean(values):\n    return sum(values) / len(values)\n"
-)
 
 
 @pytest.mark.parametrize("case", CASES)

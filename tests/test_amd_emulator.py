@@ -5,8 +5,8 @@ import test_quantised
 import torch
 from checkpoints import error_ratio, random_ids
 from conftest import BACKENDS
+from helpers import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
 from test_quantised import folders, originals  # noqa: F401
-from test_speculation import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import signal
@@ -8,19 +7,9 @@ import sys
 import pytest
 
 from monokernel.bench import shapes
-from monokernel.cli import main
 from monokernel.engine import Engine
 
 CHAT = [{"role": "user", "content": "hello"}]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 def test_generate(run, chat_folder, model):

@@ -1,7 +1,6 @@
 """Requests that share steps: each gets the reply that it would get alone."""
 
 import math
-import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,22 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checkpoints import edit_tensors, random_ids, write_model
-from test_prefill import limit_prefill
-from test_speculation import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
+from helpers import SAMPLERS, all_at_once, limit_prefill, mixed_requests, one_in_ten_replaced, outcome, with_free_rows
 
 from monokernel import KernelError, NotEnoughMemoryError, QueueFullError
 from monokernel.instance import Instance
 from monokernel.streaming import collect
-
-
-def mixed_requests(count, lengths, most_tokens, seed=0):
-    generator = random.Random(seed)
-    return [
-        {"prompt": random_ids(generator.choice(lengths), seed=index), "max_tokens": generator.randint(2, most_tokens)}
-        | generator.choice([*SAMPLERS.values()])
-        | {"seed": index, "stop_token_ids": [generator.randrange(389)]}
-        for index in range(count)
-    ]
 
 
 @pytest.fixture
@@ -38,16 +26,6 @@ def launches(monkeypatch):
         return seen
 
     return record
-
-
-def all_at_once(model, requests):
-    """Holds the device until every request has arrived. Returns their futures."""
-    scheduler = model.engine.scheduler
-    with ThreadPoolExecutor(len(requests)) as pool, scheduler.turn():
-        futures = [pool.submit(model.generate, **request) for request in requests]
-        while len(scheduler._jobs) + sum(future.done() for future in futures) < len(requests):
-            time.sleep(0.001)
-    return futures
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 21])

@@ -6,10 +6,8 @@ import shutil
 import pytest
 import torch
 from checkpoints import CPU, edit_json, edit_tensors, error_ratio, random_ids, reference, write_model
+from helpers import PROSE, limit_prefill, load_unchecked
 from quantised_checkpoints import FORMATS, write_quantised
-from test_accuracy import PROSE
-from test_failures import load_unchecked
-from test_prefill import limit_prefill
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import monokernel

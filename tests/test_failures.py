@@ -1,21 +1,14 @@
 """Promise 3: a stall or a NaN ends the request with an error that says where, and the model stays usable."""
 
 import math
-from unittest.mock import patch
 
 import pytest
 import torch
 from checkpoints import edit_tensors, random_ids, write_model
+from helpers import load_unchecked
 
 from monokernel import DeviceError, KernelError
 from monokernel._core import Stage
-from monokernel.engine import Engine
-
-
-def load_unchecked(load_on, backend, folder):
-    """A GPU's check of a new kernel would find the NaN at load."""
-    with patch.object(Engine, "_check_kernel"):
-        return load_on(backend, folder)
 
 
 def test_a_stalled_worker(backend, load_on, case_folder):

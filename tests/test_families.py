@@ -3,8 +3,7 @@
 import pytest
 import torch
 from checkpoints import CASES, edit_json, error_ratio, random_ids, write_model
-from test_concurrency import all_at_once, mixed_requests
-from test_speculation import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
+from helpers import SAMPLERS, all_at_once, mixed_requests, one_in_ten_replaced, outcome, with_free_rows
 from transformers import CONFIG_MAPPING
 
 import monokernel

@@ -6,8 +6,8 @@ import pytest
 import torch
 from checkpoints import random_ids
 from conftest import GPU
+from helpers import hold_back, split
 from safetensors.torch import save_file
-from test_ranks import hold_back, split
 from torch.nn.functional import rms_norm, silu
 
 import monokernel

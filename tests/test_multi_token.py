@@ -5,10 +5,9 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import CPU, edit_tensors, random_ids, write_model
+from checkpoints import CPU, add_head, random_ids, write_model
+from helpers import SAMPLERS, all_at_once, mixed_requests, outcome, with_free_rows
 from safetensors.torch import load_file
-from test_concurrency import all_at_once, mixed_requests
-from test_speculation import SAMPLERS, outcome, with_free_rows
 
 from monokernel._core import Format, Role
 from monokernel.backends.cpu import CpuBackend
@@ -16,27 +15,6 @@ from monokernel.bench.accuracy import load_reference
 from monokernel.packer import WANTED_FORMATS
 
 OPTIONS = {"max_tokens": 40, "logprobs": 0, **SAMPLERS["sampled"]}
-
-
-def add_head(folder, change=lambda head, tensors: None):
-    """The head's layer starts as a copy of the model's attention layer."""
-
-    def add(tensors):
-        generator = torch.Generator().manual_seed(1)
-        head = {
-            "mtp.layers.0" + name.partition("layers.1")[2]: tensor.clone()
-            for name, tensor in tensors.items()
-            if "layers.1." in name
-        }
-        hidden = len(head["mtp.layers.0.input_layernorm.weight"])
-        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-            head[f"mtp.{name}.weight"] = torch.randn(hidden, generator=generator).bfloat16() / 4
-        head["mtp.fc.weight"] = (torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5).bfloat16()
-        change(head, tensors)
-        tensors |= head
-
-    edit_tensors(folder, add)
-    return folder
 
 
 @pytest.fixture(scope="session")

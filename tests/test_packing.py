@@ -102,7 +102,7 @@ def assert_same_bits(folder, dtype):
         assert sorted(projection.order[real]) == list(range(len(stored)))
         bits = unpack(matrix.tiles.numpy(), matrix.notes.numpy(), matrix.outputs, Layout.CPU, matrix.format)
         assert np.array_equal(bits[real, : stored.shape[1]], stored.view(torch.uint16).numpy()[projection.order[real]])
-    return {matrix.format for matrix in matrices.values()}
+    return {matrices[place].format for place in projections(checkpoint.description)}
 
 
 def test_float16_keeps_its_values(tmp_path):

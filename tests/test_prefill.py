@@ -1,10 +1,9 @@
 """Long prompts: entries made by prefill, then attention over them in the kernel."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from checkpoints import CASES, error_ratio, random_ids, reference
+from helpers import limit_prefill
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,10 +13,6 @@ from monokernel.bench.accuracy import PROMISED_RATIO, relative_error
 from monokernel.prefill_attention import _lower_right, attend, padded_length
 
 FAMILIES = [case for case in CASES if not case.startswith("wide")]
-
-
-def limit_prefill(model, **limits):
-    model.engine.target.budget = replace(model.engine.target.budget, **limits)
 
 
 @pytest.mark.parametrize("case", FAMILIES)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from checkpoints import edit_tensors, random_ids, reference, write_model
-from test_prefill import limit_prefill
+from helpers import cached, limit_prefill
 
 import monokernel
 from monokernel import KernelError
@@ -22,10 +22,6 @@ from monokernel.prefill import PrefillChunk
 @pytest.fixture
 def caching(fast_backend, load_on, case_folder):
     return lambda case="llama", **options: load_on(fast_backend, case_folder(case), prefix_cache=True, **options)
-
-
-def cached(model, ids, max_tokens=1):
-    return model.generate(ids, max_tokens=max_tokens).stats.cached_tokens
 
 
 def assert_accurate(model, folder, ids):

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from checkpoints import random_ids, write_model
-from test_cli import run  # noqa: F401
 
 from monokernel._core import MAX_TRACKS, Errand, Shape
 from monokernel.backends.cpu import CpuBackend
@@ -77,11 +76,16 @@ def test_stamps_that_wrap_around_and_warps_that_wait_differently():
         ]
         words[0, track, :5] = np.add(stamps, [0, start, start, start]).astype(np.int32)
     (step,) = read_stamps(words, [Shape(layers=1, ffn=1)]).steps
-    assert [span[1:] for span in step] == [("planning", None, 1, (0, 0, 1)), ("qkv", 0, 2, (0.5, 1, 2.5))]
+    assert [span[1:] for span in step] == [("planning", None, 0, (0, 0, 1)), ("qkv", 0, 1, (0.5, 1, 2.5))]
+
+    later = words.copy()
+    later[0, :2, :5, 1] += 1_000_000
+    (step,) = read_stamps(np.concatenate([words, later]), [Shape(layers=1, ffn=1)], devices=2).steps
+    assert [(span.worker, span.start) for span in step] == [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_command(run, folder, tmp_path, device):  # noqa: F811
+def test_the_command(run, folder, tmp_path, device):
     awkward = folder.rename(tmp_path / "a <b> & c")
     flags = [
         "--device",
@@ -117,7 +121,7 @@ def test_the_command(run, folder, tmp_path, device):  # noqa: F811
     assert set(depth.values()) == {0}
 
 
-def test_bad_flags(run, chat_folder, tmp_path):  # noqa: F811
+def test_bad_flags(run, chat_folder, tmp_path):
     for flags, complaint in [
         (["--max-tokens", 1], "2 to 256"),
         (["--prompt-tokens", 9000], "context"),

@@ -11,7 +11,6 @@ from monokernel.bench.project_command import read_model
 from monokernel.bench.projection import CARDS, COSTS, Costs, project
 from monokernel.bench.shapes import SHAPES, shape_config
 from monokernel.bench.step_work import Step, choose_formats
-from monokernel.cli import main
 from monokernel.memory import Storage
 
 WEIGHTS = ("bf16", "auto", "fp8", "int4")
@@ -54,8 +53,8 @@ def fit(shapes):
 
 
 @pytest.fixture
-def bench(capsys):
-    return lambda *arguments: (main(["bench", *map(str, arguments)]), *capsys.readouterr())
+def bench(run):
+    return lambda *arguments: run("bench", *arguments)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from functools import cache
 import pytest
 import torch
 from checkpoints import edit_json, edit_tensors, random_ids, reference, sizes, write_model
+from helpers import with_free_rows
 from quantised_checkpoints import FORMATS, GPTQ, fp8, gptq, w4a16, words, write_quantised
 from safetensors.torch import load_file
-from test_speculation import with_free_rows
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import monokernel

@@ -1,21 +1,24 @@
 """Tensor parallelism. On a GPU the ranks are shares of one card."""
 
-import time
-
 import pytest
 import torch
-from checkpoints import error_ratio, hybrid, random_ids, reference, sizes, write_model
-from conftest import BACKENDS, GPU
-from emulator import EmulatedBackend
+from checkpoints import add_head, error_ratio, hybrid, random_ids, reference, sizes, write_model
+from conftest import GPU
+from helpers import (
+    SAMPLERS,
+    all_at_once,
+    hold_back,
+    mixed_requests,
+    one_in_ten_replaced,
+    outcome,
+    split,
+    with_free_rows,
+)
 from quantised_checkpoints import FORMATS, write_quantised
-from test_concurrency import all_at_once, mixed_requests
-from test_multi_token import add_head
-from test_speculation import SAMPLERS, one_in_ten_replaced, outcome, with_free_rows
 
 import monokernel
-from monokernel import KernelError, UnsupportedModelError
+from monokernel import UnsupportedModelError
 from monokernel._core import Stage
-from monokernel.backends.cpu import CpuBackend
 from monokernel.bench.accuracy import relative_error
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 72}
@@ -34,15 +37,6 @@ DIAGONAL = [("llama", 8), ("gpt_oss", 2), ("qwen3_5_moe", 4)]
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     return {case: write_model(tmp_path_factory.mktemp(case), case, **fields) for case, fields in MODELS.items()}
-
-
-def split(name, ranks):
-    workers = ranks * (2 if ranks == 2 else 1)
-    whole = {"cpu": lambda: CpuBackend(workers), "emulator": lambda: EmulatedBackend(workers)}
-    whole["amd-emulator"] = lambda: EmulatedBackend(workers, "gfx942", chiplets=2)
-    backend = (BACKENDS | whole)[name]().with_ranks(ranks, 1)
-    backend.longest_by_rows = 16
-    return backend
 
 
 @pytest.fixture(params=["cpu", GPU])
@@ -141,30 +135,6 @@ def test_what_does_not_divide(case_folder, folders, tmp_path):
         folder = write_quantised(original, tmp_path / name, config, lambda _, writer=writer: writer)[0]
         with pytest.raises(UnsupportedModelError, match=complaint):
             monokernel.load(folder, device="cpu", tensor_parallel=8)
-
-
-def hold_back(model, monkeypatch, rank, observer):
-    """The rank never finishes its first feed-forward. Returns where the one rank with a short timeout gave up."""
-    launcher, flights = model.engine.launcher, []
-    counts = model.engine.target.shards[rank].plan[:, Stage.GATE_UP.value, 1]
-    usual, launch, start = counts.clone(), launcher._kernel.launch, launcher.launch
-
-    def impatient(*launches):
-        for index, record in enumerate(launches):
-            record.timeout_us = 1_000_000 if index == observer else 100_000_000
-        return launch(*launches)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(launcher._kernel, "launch", impatient)
-        patch.setattr(launcher, "launch", lambda flight: flights.append(flight) or start(flight))
-        counts.zero_()
-        started = time.monotonic()
-        with pytest.raises(KernelError, match=r"stalled.*the down projection of layer 0"):
-            model.generate([1], max_tokens=1)
-    assert time.monotonic() - started < 100  # so the observer's abort reached every rank
-    counts.copy_(usual)
-    shape, place = model.engine.target.shape, int(flights[0]._alarms[observer][4])
-    return place // shape.layer_places, shape.stage_at(place)
 
 
 @pytest.mark.parametrize("name", ["cpu", GPU])

@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 from checkpoints import edit_tensors, error_ratio, hybrid, make_tokenizer, random_ids, write_model
-from test_prefill import limit_prefill
-from test_speculation import SAMPLERS, outcome, with_free_rows
+from helpers import SAMPLERS, cached, limit_prefill, outcome, with_free_rows
 
 from monokernel import KernelError, NotEnoughMemoryError
 from monokernel._core import MAX_ROWS, Stage
@@ -28,10 +27,6 @@ TEMPLATE = (
 @pytest.fixture
 def caching(fast_backend, load_on, case_folder):
     return lambda **options: load_on(fast_backend, case_folder("qwen3_5"), prefix_cache=True, **options)
-
-
-def cached(model, prompt, max_tokens=1):
-    return model.generate(prompt, max_tokens=max_tokens).stats.cached_tokens
 
 
 def continued(model, ids):

@@ -17,6 +17,7 @@ from gpu_sources import need
 from serving import Clients, wait_until
 
 import monokernel
+from monokernel.server.affinity import conversation_of
 from monokernel.server.app import MOST_BODY_BYTES
 
 KEY = {"x-api-key": "1234"}
@@ -173,9 +174,9 @@ def test_serving_goes_on_when_a_replica_is_killed(clients):
     assert victim not in clients.call("/metrics", None, KEY)[1]
 
 
-def test_every_turn_names_the_same_conversation(replicas):
+def test_every_turn_names_the_same_conversation():
     def name(**fields):
-        return replicas.conversation_of(json.dumps(fields).encode())
+        return conversation_of(json.dumps(fields).encode())
 
     user, other = ({"role": "user", "content": text} for text in ("one", "two"))
     marked = {"role": "user", "content": [{"type": "text", "text": "one", "cache_control": {"type": "ephemeral"}}]}

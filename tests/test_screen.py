@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 from checkpoints import edit_tensors, random_ids, write_model
+from helpers import with_free_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_speculation import with_free_rows
 
 import monokernel
 from monokernel._core import MAX_ROWS

@@ -7,37 +7,13 @@ import shutil
 import pytest
 import torch
 from checkpoints import edit_tensors, make_tokenizer, random_ids, sizes, write_model
+from helpers import SAMPLERS, VOCABULARY, one_in_ten_replaced, outcome, with_free_rows
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import monokernel
 from monokernel import KernelError, UnsupportedModelError
 from monokernel._core import PAGE_POSITIONS, Role
-
-VOCABULARY = 389
-SAMPLERS = {
-    "greedy": {},
-    "greedy with penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.4},
-    "sampled": {"temperature": 1.0, "seed": 3},
-    "everything": {
-        **{"temperature": 1.4, "seed": 4, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "logit_bias": {5: 4.0}},
-        **{"repetition_penalty": 1.2, "presence_penalty": -1.5, "frequency_penalty": 0.3, "logprobs": 2},
-    },
-}
-
-
-def with_free_rows(model):
-    """Every guess that has a chance is then tried, whatever the clock says."""
-    model.engine.launcher.assume_costs(row=0, draft_pass=0.01)
-    return model
-
-
-def outcome(reply):
-    return reply.token_ids, reply.logprobs, reply.finish_reason, reply.text
-
-
-def one_in_ten_replaced(ids):
-    return [(token + 1) % VOCABULARY if index % 10 == 9 else token for index, token in enumerate(ids)]
 
 
 @pytest.fixture(scope="session")

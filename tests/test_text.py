@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from monokernel.flight import Token
 from monokernel.job import Job
+from monokernel.stops import StopScanner
 from monokernel.streaming import chunks, collect
 from monokernel.text import Detokenizer, ReplyText, special_ids
 
@@ -87,6 +88,33 @@ def test_a_dozen_stops_with_a_special_token(tokenizer):
 
 def test_a_special_token_does_not_hide_a_stop_string(tokenizer):
     pieces, stopped = deltas(tokenizer, "hello", " the<s> dog and", stops=["e dog"])
+    assert ("".join(pieces), stopped) == (" th", True)
+
+
+PIECES = st.lists(st.tuples(st.text("ab<", max_size=3), st.booleans()), max_size=12)
+
+
+@given(PIECES, st.lists(st.text("ab<", min_size=2, max_size=5), min_size=1, max_size=3))
+def test_the_scanner_holds_back_no_more_than_it_must(pieces, stops):
+    scanner, given_out, seen = StopScanner(stops), "", []
+
+    def text(chars, hidden_too=False):
+        return "".join(char for char, shown in chars if shown or hidden_too)
+
+    for piece, shown in pieces:
+        given_out += scanner.add(piece, shown)
+        seen += [(char, shown) for char in piece]
+        tails = [(at, text(seen[at:], hidden_too)) for at in range(len(seen)) for hidden_too in (True, False)]
+        whole = [at for at, tail in tails if tail.startswith(tuple(stops))]
+        begun = [at for at, tail in tails if tail and any(stop.startswith(tail) for stop in stops)]
+        assert (given_out, scanner.found is not None) == (text(seen[: (whole or begun or [len(seen)])[0]]), bool(whole))
+        if whole:
+            break
+
+
+def test_hidden_tokens_after_the_start_of_a_stop(tokenizer):
+    """They never settle it, and must not pile up."""
+    pieces, stopped = deltas(tokenizer, "hello", " the" + "</s>" * 3000 + " dog", stops=["e dog"])
     assert ("".join(pieces), stopped) == (" th", True)
 
 

@@ -6,11 +6,10 @@ import time
 import jsonschema
 import pytest
 from checkpoints import make_tokenizer
+from helpers import all_at_once, with_free_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import ARGUMENTS, EDIT, REPLIES, TEMPLATES, script
-from test_concurrency import all_at_once
-from test_speculation import with_free_rows
 
 import monokernel
 from monokernel import ToolCall

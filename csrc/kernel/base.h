@@ -20,6 +20,9 @@
 #define MK_KEEP_LOOP
 #endif
 
+// For a lambda so large that a compiler would leave it as a call.
+#define MK_LAMBDA __attribute__((always_inline))
+
 namespace mk {
 
 using u8 = unsigned char;

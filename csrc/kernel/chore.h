@@ -1,4 +1,4 @@
-// The argument of a prefill kernel. The host fills it in; monokernel/_core.pyi mirrors it.
+// The argument of a prefill kernel. The host fills it in; module_records.cpp mirrors it.
 //
 // Prefill leaves the matrix products and attention to PyTorch. Everything between them is one of these chores.
 #pragma once

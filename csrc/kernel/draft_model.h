@@ -44,7 +44,7 @@ MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, 
 
 MK_INLINE void plan_draft_pass(const Launch& launch, Schedule& schedule, bool fuses) {
   schedule.clear_runs();
-  for (int index = 0; index < launch.request_count; ++index) {
+  for (int index = 0; index < schedule.seat_count; ++index) {
     Seat& seat = schedule.seats[index];
     seat.wants_lookup = false;
     if (schedule.row_count == kMaxRows || !consults_model(launch.requests[index], schedule, seat, fuses)) continue;
@@ -72,11 +72,10 @@ MK_INLINE bool run_draft_model(Worker& worker) {
   const auto model = worker.model<kDraft>();
   amend(worker, [&](Schedule& schedule) { plan_draft_pass(worker.launch, schedule, model.shape().fuses); });
   if (schedule.run_count == 0) return false;
-  const auto guess = [&](const Run& run) {
+  const auto guess = [&](const Run& run) MK_LAMBDA {
     const Choice choice = sample(worker, logits_of(worker, model, run.first_row + run.rows - 1));
     if (!worker.failing())
       amend(worker, [&](Schedule& schedule) { add_model_guess(schedule.seats[run.request], choice.draw); });
-    return choice.microseconds;
   };
   run_and_sample(worker, model, guess, [](Schedule& schedule) {
     for (int index = 0; index < schedule.run_count; ++index)

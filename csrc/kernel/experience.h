@@ -51,7 +51,7 @@ class Experience {
     latest_[role] = now;
     if (role == kTarget && idle_passes_ > 0) latest_[kDraft].microseconds = 0;
     spent_ += costs_[now.kind];
-    if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay, rescored_ *= kPaceDecay;
+    if (role == kTarget) spent_ *= kPaceDecay, tokens_ *= kPaceDecay;
     idle_passes_ = role == kDraft ? 0 : idle_passes_ + 1;
     if (idle_passes_ == kPatience) trust_model();
   }
@@ -73,6 +73,7 @@ class Experience {
 
   // A screen that leaves much of the head to be read rests until that is forgotten.
   MK_INLINE void count_rescoring(float share_of_head) { rescored_ += share_of_head; }
+  MK_INLINE void forget_rescoring() { rescored_ *= kPaceDecay; }
   MK_INLINE bool screen_pays() const { return rescored_ < kMostRescored / (1 - kPaceDecay); }
 
  private:

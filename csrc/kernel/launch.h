@@ -1,4 +1,4 @@
-// The argument of the kernel, for one rank. The host fills it in; monokernel/_core.pyi mirrors it.
+// The argument of the kernel, for one rank. The host fills it in; module_records.cpp mirrors it.
 #pragma once
 
 #include "kernel/experience.h"

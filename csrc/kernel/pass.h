@@ -52,7 +52,7 @@ MK_LARGE void run_pass(Worker& worker, const Model& model) {
   Pass<Model> pass = schedule.pass(model);
   if (worker.first_thread()) {
     worker.announce(pass, schedule.head);
-    schedule.started = microseconds();
+    schedule.started = microseconds(), schedule.took = 0;
   }
   start_stream(worker, pass);
   empty_mailboxes(worker, Mailboxes(model.shape(), model.instance.mailboxes, number + 1),
@@ -68,25 +68,21 @@ MK_LARGE void run_pass(Worker& worker, const Model& model) {
   if (schedule.head != kVote) project_head(worker, pass);
 }
 
-// Runs the planned pass, and calls sample(run) for each run that samples, which returns how long the pass has taken.
+// Runs the planned pass, and calls sample(run) for each run that samples.
 // Then, unless the pass has failed, advance(schedule) takes in the rows.
 template <class Model, class Sample, class Advance>
 MK_INLINE void run_and_sample(Worker& worker, const Model& model, Sample sample, Advance advance) {
   const Schedule& schedule = worker.schedule();
   run_pass(worker, model);
-  u32 microseconds = 0;
   if (!schedule.samples) vote(worker, Choice{});
-  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index) {
-    if (!schedule.runs[index].samples) continue;
-    const u32 so_far = sample(schedule.runs[index]);
-    if (!microseconds) microseconds = so_far;
-  }
+  for (int index = 0; index < schedule.run_count && !worker.failing(); ++index)
+    if (schedule.runs[index].samples) sample(schedule.runs[index]);
   if (worker.failing()) return;
   amend(worker, [&](Schedule& schedule) {
     advance(schedule);
     const bool warm = schedule.passes[model.role]++ > 0;
     schedule.rows_to_empty[model.role] = schedule.row_count;
-    if (warm && microseconds) schedule.experience.time(model.role, schedule.row_count, microseconds);
+    if (warm && schedule.took) schedule.experience.time(model.role, schedule.row_count, schedule.took);
   });
 }
 

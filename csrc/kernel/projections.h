@@ -89,10 +89,12 @@ struct LogitSink : Sink {
   Worker& worker;
   int first;
   bool exact = true;  // the screen's sums may overflow where the head's do not
+  int first_row = 0;
 
   MK_INLINE void take(int row, int output, Quad logits, int) const {
     if (exact && !is_finite(total(logits))) worker.report(kNotFinite + worker.watchdog.place());
-    if (float* to = worker.schedule().rows[row].logits) store4(to + first + output, bit_cast<Words>(logits));
+    if (float* to = worker.schedule().rows[first_row + row].logits)
+      store4(to + first + output, bit_cast<Words>(logits));
   }
 };
 

@@ -50,7 +50,7 @@ struct Draw {
 struct Choice {
   Draw draw;
   Rank peak;
-  u32 microseconds = 0;  // that the pass has taken, by one worker's clock
+  u32 microseconds = 0;  // see timed_vote()
   u32 verdict = kFine;
 
   MK_INLINE void merge(const Choice& other) {
@@ -89,6 +89,26 @@ struct Census {
   }
 };
 
+MK_INLINE Quad penalised(const Sampling& sampling, int token, Quad scores) {
+  const Words occurrences = peek4(sampling.occurrences + token);
+  if (!largest(occurrences)) return scores;
+  return quad_of([&](int i) {
+    const u32 count = occurrences[i] & ~kInPrompt;
+    float score = scores[i];
+    if (occurrences[i]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
+    return count ? score - madd(float(count), sampling.frequency_penalty, sampling.presence_penalty) : score;
+  });
+}
+
+// In transformers' order: the bias, the penalties, then the temperature.
+MK_INLINE Quad scored(const Sampling& sampling, int token, Quad logits) {
+  if (sampling.biases) logits = logits + load_quad(sampling.biases + token);
+  if (sampling.occurrences) logits = penalised(sampling, token, logits);
+  if (sampling.temperature > 0) logits = quad_of([&](int i) { return logits[i] / sampling.temperature; });
+  // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
+  return quad_of([&](int i) { return greater(-kLargestFloat, lesser(kLargestFloat, logits[i])) + 0.f; });
+}
+
 // One row's logits, as a worker sees them.
 struct Logits {
   const Sampling& sampling;
@@ -110,6 +130,7 @@ struct Logits {
   MK_INLINE Quad without_padding(int token, Quad four) const {
     return quad_of([&](int i) { return token + i < choosable ? four[i] : minus_infinity(); });
   }
+  MK_INLINE Quad scores(int token, Quad four) const { return without_padding(token, scored(sampling, token, four)); }
 };
 
 MK_INLINE Quad masked(const Logits& logits, int token, Quad scores) {
@@ -126,26 +147,6 @@ MK_INLINE Logits logits_of(Worker& worker, const auto& model, int row) {
   if (rank(worker) >= model.shape().head_ranks()) span.count = 0;
   return {sampling, worker.schedule().rows[row].logits, span, lesser(sampling.choosable, model.shape().vocabulary),
           run.position(row)};
-}
-
-MK_INLINE Quad penalised(const Sampling& sampling, int token, Quad scores) {
-  const Words occurrences = peek4(sampling.occurrences + token);
-  if (!largest(occurrences)) return scores;
-  return quad_of([&](int i) {
-    const u32 count = occurrences[i] & ~kInPrompt;
-    float score = scores[i];
-    if (occurrences[i]) score = score < 0 ? score * sampling.repetition_penalty : score / sampling.repetition_penalty;
-    return count ? score - madd(float(count), sampling.frequency_penalty, sampling.presence_penalty) : score;
-  });
-}
-
-// In transformers' order: the bias, the penalties, then the temperature.
-MK_INLINE Quad scored(const Sampling& sampling, int token, Quad logits) {
-  if (sampling.biases) logits = logits + load_quad(sampling.biases + token);
-  if (sampling.occurrences) logits = penalised(sampling, token, logits);
-  if (sampling.temperature > 0) logits = quad_of([&](int i) { return logits[i] / sampling.temperature; });
-  // Adding zero leaves one kind of zero, so that the bits of scores order as their values do.
-  return quad_of([&](int i) { return greater(-kLargestFloat, lesser(kLargestFloat, logits[i])) + 0.f; });
 }
 
 // A threshold that exactly the top-k scores reach, with any that tie with the last of them.
@@ -215,8 +216,14 @@ MK_INLINE void filter(Worker& worker, const Logits& logits, Choice& choice) {
   } while (choice.draw.rank.token != peak.token);
 }
 
-MK_INLINE u32 pass_microseconds(Worker& worker) {
-  return speaks(worker) ? lesser(microseconds() - worker.schedule().started, kEmpty - 1) : 0;
+// A vote that also tells every worker how long the pass has taken, by one worker's clock.
+template <class Ballot>
+MK_INLINE Ballot timed_vote(Worker& worker, Ballot mine) {
+  Schedule& schedule = worker.schedule();
+  if (speaks(worker)) mine.microseconds = lesser(microseconds() - schedule.started, kEmpty - 1);
+  const Ballot counted = vote(worker, mine);
+  if (worker.first_thread() && !schedule.took) schedule.took = counted.microseconds;
+  return counted;
 }
 
 // Votes on the token that follows a row. It means nothing if the worker is then failing().
@@ -224,9 +231,8 @@ MK_LARGE Choice sample(Worker& worker, const Logits& logits) {
   const Sampling& sampling = logits.sampling;
   Choice choice;
   worker.mark(kSampling);
-  choice.microseconds = pass_microseconds(worker);
   logits.scan(worker, logits.values, [&](int token, Quad four) {
-    const Quad scores = masked(logits, token, logits.without_padding(token, scored(sampling, token, four)));
+    const Quad scores = masked(logits, token, logits.scores(token, four));
     choice.draw.enter(sampling, logits.position, token, scores);
     if (!sampling.filters()) return;
     store4(worker.launch.workspace.scores + token, bit_cast<Words>(scores));
@@ -234,7 +240,7 @@ MK_LARGE Choice sample(Worker& worker, const Logits& logits) {
     for (int i = 0; i < 4; ++i)
       if (const Rank rank{scores[i], token + i}; rank.above(choice.peak)) choice.peak = rank;
   });
-  choice = vote(worker, choice);
+  choice = timed_vote(worker, choice);
   if (!failed(choice.verdict) && sampling.filters()) filter(worker, logits, choice);
   return choice;
 }

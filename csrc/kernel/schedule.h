@@ -66,6 +66,10 @@ struct Pass : Model {
 struct Schedule {
   Seat seats[kMaxRequests];
   Experience experience;
+  // Copies from the launch, which a GPU would otherwise hold in registers from one step to the next.
+  int seat_count;
+  int max_rows;
+
   int live;                // requests
   int drafting;            // those of them with room for a guess
   int known_rows;          // of the target's next pass, that hold no guess
@@ -79,6 +83,7 @@ struct Schedule {
   bool samples;
   bool spans_pages;
   u32 started;  // microseconds
+  u32 took;     // until the first token was voted on, or 0 before that
 
   int passes[kRoles];
   int rows_to_empty[kRoles];

@@ -16,7 +16,7 @@ namespace mk {
 struct Screening {
   Draw draw;
   float bar = -kLargestFloat;  // the highest floor
-  int rescored = 0;            // tiles
+  int rescored = 0;            // tokens
   u32 microseconds = 0;
   u32 verdict = kFine;
 
@@ -41,76 +41,77 @@ struct Shortlist {
 MK_INLINE float bound(const Logits& logits, int token, Quad rough, Quad margin, float& bar) {
   const Sampling& sampling = logits.sampling;
   if (!is_finite(total(rough + margin))) return kLargestFloat;
-  const auto scores = [&](Quad values) { return logits.without_padding(token, scored(sampling, token, values)); };
-  const Quad high = scores(rough + margin);
+  const Quad high = logits.scores(token, rough + margin);
   const bool greedy = sampling.temperature == 0;
   if (greatest(high) + (greedy ? 0.f : kLargestGumbel) < bar) return minus_infinity();
   const Words bits = greedy ? Words{} : noise_bits(sampling.seed, logits.position, token);
   const Quad roughly = quad_of([&](int i) { return greedy ? high[i] : high[i] + gumbel_bound(bits[i]); });
   if (greatest(roughly) < bar) return minus_infinity();
   const Quad noise = quad_of([&](int i) { return greedy ? 0.f : gumbel(bits[i]); });
-  bar = greater(bar, greatest(scores(rough + margin * -1.f) + noise));
+  bar = greater(bar, greatest(logits.scores(token, rough + margin * -1.f) + noise));
   return greatest(high + noise);
 }
 
-struct DrawSink : Sink {
-  Worker& worker;
-  const Logits& logits;
-  Draw& draw;
-  int first;
+// Workspace::scores has the ceilings, one for each four tokens of the rank's share.
+MK_INLINE bool is_shortlisted(Worker& worker, int tile, float bar) {
+  return greatest(written_quad(worker.launch.workspace.scores + 4 * tile)) >= bar;
+}
 
-  MK_INLINE void take(int, int output, Quad exact, int) const {
-    const int token = first + output;
-    if (!is_finite(total(exact))) worker.report(kNotFinite + worker.watchdog.place());
-    draw.enter(logits.sampling, logits.position, token,
-               logits.without_padding(token, scored(logits.sampling, token, exact)));
-  }
-};
-
-// Likely tokens have neighbouring ids, so the workers take the tiles in turn, whoever screened them.
+// Makes the logits exact in the tiles that could hold the winner. Likely tokens have neighbouring ids, so the workers
+// take the tiles in turn, whoever screened them.
 template <class Model>
-MK_INLINE Screening rescore(Worker& worker, const Model& model, const Logits& logits, int row, float bar) {
+MK_INLINE void rescore(Worker& worker, const Model& model, int row, float bar) {
   const int workers = worker.launch.workers, tiles = model.shape().tiles(kHead);
-  Screening found;
   MK_KEEP_LOOP
   for (int first = worker.index; first < tiles; first += Shortlist::kTiles * workers) {
     Shortlist own;
-    worker.each(lesser(Shortlist::kTiles, ceil_div(tiles - first, workers)), [&](int i) {
-      const Quad ceilings = written_quad(worker.launch.workspace.scores + 4 * (first + i * workers));
-      own.bits |= u64(greatest(ceilings) >= bar) << i;
-    });
+    worker.each(lesser(Shortlist::kTiles, ceil_div(tiles - first, workers)),
+                [&](int i) { own.bits |= u64(is_shortlisted(worker, first + i * workers, bar)) << i; });
+    int tile = first;
     MK_KEEP_LOOP
-    for (u64 bits = worker.reduce(own).bits, tile = first; bits; bits >>= 1, tile += workers) {
+    for (u64 bits = worker.reduce(own).bits; bits; bits >>= 1, tile += workers) {
       if (!(bits & 1)) continue;
-      const DrawSink sink{{}, worker, logits, found.draw, model.shape().first_logit(rank(worker))};
+      const LogitSink sink{{}, worker, model.shape().first_logit(rank(worker)), true, row};
       project_head_tile(worker, worker.schedule().pass(model), row, tile, sink);
-      found.rescored += worker.first_thread();
     }
   }
+}
+
+template <class Model>
+MK_INLINE Screening draw_rescored(Worker& worker, const Model& model, const Logits& logits, float bar) {
+  const int workers = worker.launch.workers;
+  Screening found;
+  worker.each(4 * ceil_div(model.shape().tiles(kHead) - worker.index, workers), [&](int i) {
+    const int tile = worker.index + i / 4 * workers;
+    const int token = model.shape().first_logit(rank(worker)) + tile * kTileOutputs + i % 4 * 4;
+    if (!is_shortlisted(worker, tile, bar)) return;
+    found.draw.enter(logits.sampling, logits.position, token,
+                     logits.scores(token, written_quad(logits.values + token)));
+    found.rescored += 4;
+  });
   return found;
 }
 
-// The ceilings go in Workspace::scores, one for each four tokens of the rank's share.
 template <class Model>
 MK_LARGE Choice sample_screened(Worker& worker, const Model& model, const Logits& logits, int row) {
   const int first = model.shape().first_logit(rank(worker));
   Screening floors;
   worker.mark(kSampling);
-  floors.microseconds = pass_microseconds(worker);
   logits.scan(worker, logits.values, [&](int token, Quad rough) {
     const Quad margin = load_quad(model.instance.weights.margins + token - first);
     post(reinterpret_cast<u32*>(worker.launch.workspace.scores) + (token - first) / 4,
          bit_cast<u32>(bound(logits, token, rough, margin, floors.bar)));
   });
-  floors = vote(worker, floors);
+  floors = timed_vote(worker, floors);
   if (worker.failing()) return {};
 
   worker.watchdog.enter(model.shape().place(0, kHead));
   worker.mark(kRescoring);
-  const Screening found = vote(worker, rescore(worker, model, logits, row, floors.bar));
+  rescore(worker, model, row, floors.bar);
+  const Screening found = vote(worker, draw_rescored(worker, model, logits, floors.bar));
   if (worker.first_thread())
-    worker.schedule().experience.count_rescoring(found.rescored * (1.f / model.shape().logit_width()) * kTileOutputs);
-  return {.draw = found.draw, .microseconds = floors.microseconds, .verdict = found.verdict};
+    worker.schedule().experience.count_rescoring(found.rescored * (1.f / model.shape().logit_width()));
+  return {.draw = found.draw, .verdict = found.verdict};
 }
 
 // Votes on the token that follows one of the target's rows.

@@ -170,7 +170,6 @@ struct Shape {
   MK_INLINE constexpr u32 formats_of(Stage stage) const {
     return stage == kScreen ? 1u << int(Format::kInt8) : formats;
   }
-  MK_INLINE constexpr bool uses(Format format) const { return formats >> static_cast<int>(format) & 1; }
 
   // A KV page is any hidden states, [position][stream_width] in bf16, and then [attention layer][KV head][block][keys,
   // values], each kBlockPositions by cache_width(). The order inside a block is the platform's: see

@@ -17,13 +17,13 @@ class Stopwatch {
   MK_INLINE bool on() const { return kMayProfile && on_; }
 
   // Counts the time of body() as a wait. Waits of the same kind inside it are not counted again.
-  template <class Body>
-  MK_INLINE void during(Wait wait, Body body) {
-    const u32 before = on() ? waited_[wait] - u32(nanoseconds()) : 0;
+  template <Wait kWait, class Body>
+  MK_INLINE void during(Body body) {
+    const u32 before = on() ? waited_[kWait] - u32(nanoseconds()) : 0;
     body();
-    if (on()) waited_[wait] = before + u32(nanoseconds());
+    if (on()) waited_[kWait] = before + u32(nanoseconds());
   }
-  MK_INLINE void add(Wait wait, u32 nanoseconds) { waited_[wait] += nanoseconds; }
+  MK_INLINE void add_wait_for_weights(u32 nanoseconds) { waited_[kForWeights] += nanoseconds; }
 
   // Each track has one thread that `writes`.
   MK_INLINE void stamp(const Trace& trace, int track, bool writes, int place) {

@@ -56,34 +56,31 @@ MK_INLINE void stop_short(Worker& worker, int index, bool leaves) {
 
 // The one wait for the host. Before a step's first token the host has had a whole pass, and a longer wait is better
 // than a wasted one. Between tokens, the wait must not cost more than the next step would.
-MK_INLINE bool await_mask(Worker& worker, const Request& request, u32 position, u32 pass_microseconds) {
+MK_INLINE bool await_mask(Worker& worker, const Request& request, u32 position, bool opens_step) {
   constexpr u32 kLongestWait = 20'000;
   Census ready;
   if (speaks(worker)) {
-    const u32 start = microseconds(), patience = pass_microseconds ? pass_microseconds / 2 : kLongestWait;
+    const u32 start = microseconds(), patience = opens_step ? kLongestWait : worker.schedule().took / 2;
     for (u32 spins = 1; !(ready.counts[0] = peek_host(request.mask) == position); relax(++spins))
       if (microseconds() - start > patience) break;
   }
   return vote(worker, ready).counts[0] && !worker.failing();
 }
 
-// Returns how long the pass took.
-MK_INLINE u32 verify(Worker& worker, const Run& run) {
+MK_INLINE void verify(Worker& worker, const Run& run) {
   const Request& request = worker.launch.requests[run.request];
   const Seat& seat = worker.schedule().seats[run.request];
   const int first = run.first_row + seat.length - 1 - run.start, guesses = run.first_row + run.rows - 1 - first;
-  u32 microseconds = 0;
   for (int depth = 0;; ++depth) {
     Logits logits = logits_of(worker, worker.model<kTarget>(), first + depth);
     if (request.mask) {
       logits.allowed = request.mask + 1;
-      if (!await_mask(worker, request, seat.length, microseconds)) {
+      if (!await_mask(worker, request, seat.length, depth == 0)) {
         if (!worker.failing()) stop_short(worker, run.request, depth == 0);
         break;
       }
     }
     const Choice choice = sample_row(worker, worker.model<kTarget>(), logits, first + depth);
-    if (depth == 0) microseconds = choice.microseconds;
     if (worker.failing()) break;
     const int token = choice.draw.rank.token;
     const bool stopped = stops(request, token);
@@ -105,7 +102,6 @@ MK_INLINE u32 verify(Worker& worker, const Run& run) {
     });
     if (!goes_on) break;
   }
-  return microseconds;
 }
 
 }  // namespace mk

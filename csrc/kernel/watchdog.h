@@ -33,9 +33,12 @@ class Watchdog {
   }
 
   // With kHeedAbort false, only this thread's own timeout ends the wait.
-  template <bool kHeedAbort = true, class Ready>
-  MK_INLINE void wait(Ready ready, Wait kind = kForActivations) {
-    stopwatch.during(kind, [&] { spin<kHeedAbort>(ready); });
+  template <Wait kWait = kForActivations, bool kHeedAbort = true, class Ready>
+  MK_INLINE void wait(Ready ready) {
+    if constexpr (kMayProfile)
+      stopwatch.during<kWait>([&] { spin<kHeedAbort>(ready); });
+    else
+      spin<kHeedAbort>(ready);
   }
 
   // Polls the vectors side by side until no word is empty. One that starts out filled is left as it is.

@@ -117,8 +117,9 @@ class GpuKernel(Kernel):
 
     def approve(self) -> None:
         """Only a kernel that has passed its check is cached."""
+        if self.is_new:
+            self._binary.save()
         super().approve()
-        self._binary.save()
 
     def _start(self, index: int, function: Any, geometry: Geometry, record: bytes) -> None:
         argument, vendor = ctypes.create_string_buffer(record), self._vendors[index]

@@ -26,6 +26,7 @@ from monokernel.bench.workloads import workloads
 from monokernel.checkpoint import Checkpoint, open_checkpoint, open_draft
 from monokernel.errors import KernelError
 from monokernel.model import Model
+from monokernel.options import Settings
 
 SAMPLERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -225,7 +226,9 @@ class _Trial:
 
     def _bytes_per_token(self, engine: str, position: int) -> int:
         if engine not in PEERS:
-            return bytes_per_token(self._model.engine, position, screened="top-" not in engine)
+            return bytes_per_token(
+                self._model.engine, position, Settings(**SAMPLERS[engine.removeprefix("monokernel, ")])
+            )
         model = self._checkpoint.description
         entries, state = history_size(model.shape(), self._model.engine.target.weights.windows, position)
         stacks = [

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from monokernel import formats
 from monokernel.bench.projection import CARDS, COSTS, Projection, project
 from monokernel.bench.shapes import SHAPES, shape_config
 from monokernel.bench.step_work import UNDELAYED_LAYERS, Formats, Step, choose_formats
@@ -14,6 +13,7 @@ from monokernel.checkpoint import describe, read_config
 from monokernel.description import Description
 from monokernel.files import Files
 from monokernel.memory import Storage
+from monokernel.quantisation_config import read_quantisation
 from monokernel.sharding import check_ranks
 
 DEFAULT_CARD = "h100"
@@ -80,14 +80,15 @@ def read_model(label: str, storage: Storage) -> tuple[Description, Formats]:
     else:
         files = Files(label)
         raw, config = read_config(files)
-        quantization = formats.read_config(files, raw)
+        quantization = read_quantisation(files, raw)
     return describe(config), choose_formats(storage, quantization, config.dtype == torch.float16)
 
 
 def _assumptions(card: str, ranks: int, delayed: bool) -> list[str]:
     source = "measured" if card == "h100" else "the H100's, scaled by the data sheets"
     lines = [
-        f"A card reads {CARDS[card].bandwidth / 1e9:,.0f} GB/s ({source}). There is no speculation.",
+        f"A card reads {CARDS[card].bandwidth / 1e9:,.0f} GB/s ({source}).",
+        "There is no speculation, and no screen of the LM head.",
         f"An exchange takes {COSTS.exchange_us} us, and the stream gets {COSTS.stream_share:.1%} of the bandwidth.",
         "The constants were fitted to a prototype of the kernel on one H100, at positions below 160.",
     ]

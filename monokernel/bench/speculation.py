@@ -60,7 +60,7 @@ def natural(models: dict[str, Model], workload: str, prompts: Sequence[str], tok
     replies: dict[str, list[Completion]] = {}
     baseline_steps = 0
     for prompt in prompts:
-        ids = model.encode([{"role": "user", "content": prompt}], Settings())[0]
+        ids = model.encode(model.as_prompt(prompt), Settings())[0]
         ways = {"none": model.generate(ids, **options)}
         if len(ways["none"].token_ids) < 2 or loops(ways["none"].token_ids):
             continue

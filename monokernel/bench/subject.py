@@ -44,6 +44,8 @@ class Placement:
         device = choose_backend(arguments.device).device
         if device.type == "cpu" and (arguments.as_ampere or arguments.in_flight is not None):
             raise ValueError("--as-ampere and --in-flight need a GPU")
+        if torch.version.hip and arguments.in_flight is not None:
+            raise ValueError("--in-flight needs an NVIDIA GPU")
         if arguments.in_flight is not None and not 1 <= arguments.in_flight <= MOST_IN_FLIGHT:
             raise ValueError(f"--in-flight must be from 1 to {MOST_IN_FLIGHT} KB")
         given = {field.name: getattr(arguments, field.name) for field in fields(cls)}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,16 @@ MOST_TOKENS = 256
 
 
 def run(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
-    options, placement = DEFAULTS | options, Placement.of(arguments)
+    options = DEFAULTS | {"speculate": bool(arguments.draft or arguments.prediction)} | options
+    placement = Placement.of(arguments)
     if arguments.prompt_tokens < 1 or not 2 <= options["max_tokens"] <= MOST_TOKENS:
         raise ValueError(f"a profile needs at least 1 prompt token, and 2 to {MOST_TOKENS} reply tokens")
     folder = Path(arguments.output)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise ValueError(f"--output must be a folder: {error}") from error
+        raise ValueError(f"--output must be a folder that can be written: {error}") from error
     with opener_of(arguments.model, placement) as opener:
         checkpoint = opener()
         with placement.load(checkpoint, open_draft(placement.draft, checkpoint) if placement.draft else None) as model:

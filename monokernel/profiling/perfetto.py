@@ -15,8 +15,10 @@ def trace(timeline: Timeline, title: str) -> dict[str, Any]:
             {"ph": "M", "pid": 1, "tid": worker + 1, "name": "thread_name", "args": {"name": f"worker {worker}"}}
         )
 
+    origin = min(span.start for span in timeline.steps[0])
+
     def edge(phase: str, worker: int, time: float, **fields: Any) -> dict[str, Any]:
-        return {"ph": phase, "pid": 1, "tid": worker + 1, "ts": round(time, 3), **fields}
+        return {"ph": phase, "pid": 1, "tid": worker + 1, "ts": round(time - origin, 3), **fields}
 
     for number, step in enumerate(timeline.steps[: max(MOST_SPANS // len(timeline.steps[0]), 1)]):
         for span in step:

@@ -66,10 +66,10 @@ def record(model: Model, prompt: list[int], options: dict[str, Any]) -> tuple[Co
         reply = model.generate(prompt, **options)
         with model.engine.scheduler.turn():
             words = np.concatenate([trace.cpu().numpy() for trace in traces])
-    return reply, read_stamps(words, shapes)
+    return reply, read_stamps(words, shapes, len(set(model.engine.backend.devices)))
 
 
-def read_stamps(words: NDArray[np.int32], shapes: list[Shape]) -> Timeline:
+def read_stamps(words: NDArray[np.int32], shapes: list[Shape], devices: int = 1) -> Timeline:
     """`words` is [worker][track][stamp][4]. The first step is left out, since nothing was fetched ahead of it."""
 
     @cache
@@ -79,11 +79,17 @@ def read_stamps(words: NDArray[np.int32], shapes: list[Shape]) -> Timeline:
         role, layer, stage = locate(place, shapes)
         return "draft " * role.value + ("embedding" if stage is None else stage.name.lower().replace("_", " ")), layer
 
+    def origin(worker: int) -> np.int32:
+        """Each device has a clock of its own, and the first step's last vote ends on all at nearly one moment."""
+        first = words[worker - worker % (len(words) // devices), 0]
+        time: np.int32 = first[first[:, 0] == Errand.PLANNING.value][:2][-1, 1]
+        return time
+
     each = []
     for worker, tracks in enumerate(words):
         written = (tracks != -1).any(2)
         tracks = tracks[written[:, 0], : written[0].sum()]
-        starts, parts = _times(tracks, words[0, 0, 0, 1])
+        starts, parts = _times(tracks, origin(worker))
         places = tracks[0, :, 0].tolist()
         spans = [Span(worker, *name(at), start, own) for at, start, own in zip(places, starts, parts, strict=False)]
         edges = [index for index, place in enumerate(places) if place == Errand.PLANNING.value][1:]

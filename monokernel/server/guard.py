@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -14,6 +15,15 @@ OPEN_PATHS = ("/", "/health")
 
 def is_loopback(name: str) -> bool:
     return name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)
+
+
+def choose_key(given: str | None) -> str | None:
+    return given or os.environ.get("MONOKERNEL_API_KEY")
+
+
+def check_exposure(host: str, key: str | None, no_api_key: bool, remedy: str) -> None:
+    if not (is_loopback(host) or key or no_api_key):
+        raise ValueError(f"listening on {host!r} lets others use the model: give {remedy}")
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class Responses(Api):
         self.parallel_calls = body.parallel_tool_calls is not False
         self._sent = 0
         self._open: str | None = None
-        self._index, self._text = -1, ""
+        self._index, self._pieces = -1, list[str]()
 
     def whole(self, reply: Chunk) -> Json:
         items = [
@@ -122,14 +122,14 @@ class Responses(Api):
         for kind, text in [("reasoning", chunk.reasoning), ("message", chunk.text)]:
             if text and kind != self._open:
                 yield from self._close()
-                self._open, self._index, self._text = kind, self._index + 1, ""
+                self._open, self._index, self._pieces = kind, self._index + 1, []
                 item = self._item(kind, "")
                 yield self._event(
                     "output_item.added", output_index=self._index, item=item | {"content": [], "status": "in_progress"}
                 )
                 yield self._part_event("content_part.added", part=item["content"][0])
             if text:
-                self._text += text
+                self._pieces.append(text)
                 yield self._part_event(f"{PARTS[kind]}.delta", delta=text, logprobs=[])
 
     def closing(self, reply: Chunk) -> Iterator[Event]:
@@ -180,8 +180,9 @@ class Responses(Api):
 
     def _close(self) -> Iterator[Event]:
         if self._open:
-            item = self._item(self._open, self._text)
-            yield self._part_event(f"{PARTS[self._open]}.done", text=self._text, logprobs=[])
+            text = "".join(self._pieces)
+            item = self._item(self._open, text)
+            yield self._part_event(f"{PARTS[self._open]}.done", text=text, logprobs=[])
             yield self._part_event("content_part.done", part=item["content"][0])
             yield self._event("output_item.done", output_index=self._index, item=item)
 

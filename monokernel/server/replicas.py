@@ -1,14 +1,12 @@
 """Replicas of the server on Ray Serve, behind a router that keeps each conversation on one of them."""
 
 import asyncio
-import hashlib
 import inspect
 import json
 import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -26,18 +24,17 @@ from starlette.types import Message, Receive, Scope, Send
 
 import monokernel
 from monokernel.options import is_integer
-from monokernel.scheduler import MOST_WAITING
+from monokernel.server.affinity import conversation_of
 from monokernel.server.api import HttpError
 from monokernel.server.app import create_app, guarded_app, read_body
-from monokernel.server.guard import Guard, is_loopback
+from monokernel.server.guard import Guard, check_exposure, choose_key
 from monokernel.server.metrics import Metrics, logger
-from monokernel.server.run import DRAIN_SECONDS
+from monokernel.server.run import DRAIN_SECONDS, check_queue
 
 HASH_RING = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 NEVER_FULL = 100_000  # Ray would queue without limit what a full replica should refuse with a 429
 ATTEMPTS = 3
 EVENT_SECONDS = 0.025  # between the events of a stream, since each costs three processes some work
-PROMPT_OPENING = 256  # characters or token ids
 TEXT_ARGUMENTS = ("model", "api_key", "revision", "draft")
 
 
@@ -58,8 +55,7 @@ def application(
     for name, count in {"replicas": replicas, "cpus": cpus, "tensor_parallel": gpus}.items():
         if not (is_integer(count) and count >= 1):
             raise ValueError(f"{name} must be a positive integer, not {count!r}")
-    if not (is_integer(max_queue) and 0 <= max_queue <= MOST_WAITING):
-        raise ValueError(f"max_queue must be from 0 to {MOST_WAITING}, not {max_queue!r}")
+    check_queue(max_queue, "max_queue")
     if not isinstance(no_api_key, bool):
         raise ValueError(f"no_api_key must be true or false, not {no_api_key!r}")
     if device not in ("auto", "cpu", "cuda"):
@@ -78,7 +74,7 @@ def application(
     )
     router = serve.deployment(serve.ingress()(Router), name="Router", ray_actor_options={"num_cpus": 0}, **common)
     names = (allow_host,) if isinstance(allow_host, str) else tuple(allow_host)
-    key = api_key or os.environ.get("MONOKERNEL_API_KEY")
+    key = choose_key(api_key)
     bound: serve.Application = router.bind(pool.bind(model, options, max_queue), key, no_api_key, names)
     return bound
 
@@ -93,33 +89,6 @@ def app(arguments: dict[str, Any]) -> serve.Application:
         return value
 
     return application(**{name: parse(name, value) for name, value in arguments.items()})
-
-
-def conversation_of(body: bytes) -> str | None:
-    """A name for what every turn of a conversation starts with. None leaves a malformed body to any replica."""
-    try:
-        fields = json.loads(body)
-        if named := fields.get("prompt_cache_key"):
-            opening = named
-        elif turns := fields.get("messages") or fields.get("input"):
-            turns = [{"content": turns}] if isinstance(turns, str) else turns
-            opening = [_text(turn.get("content")) for turn in takewhile(_is_given, turns)]
-        else:
-            prompt = fields["prompt"]
-            opening = (prompt if isinstance(prompt[0], int) or isinstance(prompt, str) else prompt[0])[:PROMPT_OPENING]
-        return hashlib.sha256(json.dumps(opening).encode()).hexdigest()
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return None
-
-
-def _is_given(turn: Any) -> bool:
-    """Whether the client wrote it. The Responses API has calls and reasoning as items with no role."""
-    return bool(turn.get("role") != "assistant" and turn.get("type", "message") == "message")
-
-
-def _text(content: Any) -> str:
-    """Only the text, since clients move `cache_control` marks, and rewrite a string as a list, between turns."""
-    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content or ""
 
 
 class Replica:
@@ -173,8 +142,7 @@ class Router:
 
     def __init__(self, pool: Any, key: str | None, no_api_key: bool, names: tuple[str, ...]) -> None:
         host = _listening_host()
-        if not (is_loopback(host) or key or no_api_key):
-            raise ValueError(f"Serve listens on {host!r}, which lets others use the model: give api_key, or no_api_key")
+        check_exposure(host, key, no_api_key, "api_key, or no_api_key")
         _listen_only_on_the_node_address()
         self._pool, self._guard = pool, Guard(host, key, names)
 

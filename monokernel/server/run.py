@@ -1,16 +1,16 @@
 """Starts the server."""
 
 import logging
-import os
 import socket
 from collections.abc import Callable
 
 import uvicorn
 
 from monokernel.model import Model
+from monokernel.options import is_integer
 from monokernel.scheduler import MOST_WAITING
 from monokernel.server.app import create_app
-from monokernel.server.guard import Guard, is_loopback
+from monokernel.server.guard import Guard, check_exposure, choose_key
 from monokernel.server.metrics import logger
 
 DRAIN_SECONDS = 120
@@ -26,11 +26,9 @@ def serve(
     max_queue: int,
 ) -> None:
     """The flags and the port are checked first, since loading can take minutes."""
-    key = api_key or os.environ.get("MONOKERNEL_API_KEY")
-    if not (is_loopback(host) or key or no_api_key):
-        raise ValueError(f"listening on {host!r} lets others use the model: give --api-key KEY, or --no-api-key")
-    if not 0 <= max_queue <= MOST_WAITING:
-        raise ValueError(f"--max-queue must be from 0 to {MOST_WAITING}")
+    key = choose_key(api_key)
+    check_exposure(host, key, no_api_key, "--api-key KEY, or --no-api-key")
+    check_queue(max_queue, "--max-queue")
     logger.setLevel(logging.INFO)
     with listen(host, port) as listener, load() as model:
         server = make_server(model, Guard(host, key, tuple(allow_host)), max_queue)
@@ -38,6 +36,11 @@ def serve(
             "serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, listener.getsockname()[1]
         )
         server.run([listener])
+
+
+def check_queue(size: object, name: str) -> None:
+    if not (is_integer(size) and size in range(MOST_WAITING + 1)):
+        raise ValueError(f"{name} must be from 0 to {MOST_WAITING}, not {size!r}")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -188,7 +188,7 @@ class Rig {
       matrix.bits[i * matrix.columns + i % 7] = 0x3000;
     if (matrix.format == Format::kFloat16)
       for (u16& bits : matrix.bits) bits = (random() & 0x83ff) | random() % 13 << 10;
-    if (kShape.uses(Format::kInt4))
+    if (kShape.formats >> int(Format::kInt4) & 1)
       matrix.quantise(Format(int(Format::kFp8) + (place + place / 5) % 5),
                       stage != kDown && !is_stacked(stage) && place % 2 == 0, random);
     table[place] = matrix.pack();

@@ -51,7 +51,7 @@ class TileRun {
       boxes[count] = pass.boxes.input(row, layer, stage) + (stage == kExpertDown) * pick * shape_.columns(stage) / 2;
       rows[count++] = row;
     }
-    worker.watchdog.stopwatch.during(kForActivations, [&] {
+    worker.watchdog.stopwatch.during<kForActivations>([&] {
       for (int i = 0; i < count; ++i) norms_[i] = Finish::norm(shape_, stage, gather(worker, boxes[i], i));
     });
     multiply_ = tile_product(matrix_.format, count);
@@ -96,7 +96,7 @@ class TileRun {
     CachedCost& cached = worker_.cached_cost(stage_);
     if (cached.product != multiply_ || cached.units != units_)
       cached = {multiply_, units_, lesser(timed(), lesser(timed(), timed()))};
-    worker_.watchdog.stopwatch.add(kForWeights, taken - lesser(taken, cached.nanoseconds));
+    worker_.watchdog.stopwatch.add_wait_for_weights(taken - lesser(taken, cached.nanoseconds));
   }
 
   // Returns the row's sum of squares, if it is the residual stream.
@@ -158,13 +158,13 @@ MK_LARGE void project(Worker& worker, const Pass<Model>& pass, int layer, const 
   }
 }
 
-// Any one tile of the LM head for one row, with the bits that project() would give.
+// Any one tile of the LM head for one row, with the bits that project() would give. To the sink, it is row 0.
 template <class Sink>
 MK_LARGE void project_head_tile(Worker& worker, Pass<Model> pass, int row, int tile, const Sink& sink) {
   pass.rows = row + 1;
   TileRun run(worker, pass, 0, kHead, tile, -1, row);
   run.multiply(tile);
-  deliver(sink, row, tile, [&](int output) { return run.result(0, output); });
+  deliver(sink, 0, tile, [&](int output) { return run.result(0, output); });
 }
 
 // The sum of the experts' down projections.

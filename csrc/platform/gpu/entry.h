@@ -45,7 +45,7 @@ MK_INLINE void run_block(const Launch& launch, Consume consume) {
   Worker worker(launch);
   consume(worker);
   worker.synchronize();
-  if (thread == 0) post_shared(&s.finished, 1);
+  if (thread_index() == 0) post_shared(&s.finished, 1);
 }
 
 struct Launches {

@@ -125,7 +125,7 @@ MK_INLINE void project(Worker& worker, const Pass<Model<kRole>>& pass, int layer
   }
 }
 
-// Any one tile of the LM head for one row, with the bits that project() would give. It comes straight from memory.
+// Any one tile of the LM head for one row, with the bits that project() would give. To the sink, it is row 0.
 template <Role kRole, class Sink>
 MK_INLINE void project_head_tile(Worker& worker, const Pass<Model<kRole>>& pass, int row, int tile, const Sink& sink) {
   constexpr u32 kUnquantised = model_shape(kRole).formats & (1u << int(Format::kFp8)) - 1;
@@ -146,7 +146,7 @@ MK_INLINE void project_head_tile(Worker& worker, const Pass<Model<kRole>>& pass,
   Finish finish;
   if (batch.live) finish.load(pass.shape(), matrix, kHead, batch.output);
   finish_batch<kHead>(worker, pass, batch, finish, OutlierWarp::sums_alone(), sink, 0);
-  worker.synchronize();  // before the outliers' sums are cleared again
+  worker.synchronize();  // before the outputs are read, or the outliers' sums are cleared again
 }
 
 }  // namespace mk

@@ -121,7 +121,7 @@ class RingReader {
   MK_INLINE const u8* acquire(Watchdog& watchdog, int lane) {
     if (held_ == kMostHeld) release(lane);
     const int slot = position_.slot;
-    watchdog.wait([&] { return shared().full[slot].passed(position_.phase); }, kForWeights);
+    watchdog.wait<kForWeights>([&] { return shared().full[slot].passed(position_.phase); });
     position_.advance(), ++held_;
     return reinterpret_cast<const u8*>(shared().ring[slot]);
   }

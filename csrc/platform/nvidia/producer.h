@@ -22,7 +22,7 @@ MK_INLINE void stream_weights(const Launch& launch, int lane) {
   // Another worker's abort must not cut this short: shared memory has to outlive every copy into it.
   const auto land_oldest = [&] {
     Watchdog patient(launch);
-    patient.wait<false>([&] { return s.full[oldest.slot].passed(oldest.phase); });
+    patient.wait<kForWeights, false>([&] { return s.full[oldest.slot].passed(oldest.phase); });
     oldest.advance(), --in_flight;
     return !patient.gave_up();
   };
