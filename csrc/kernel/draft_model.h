@@ -44,7 +44,7 @@ MK_INLINE bool consults_model(const Request& request, const Schedule& schedule, 
 
 MK_INLINE void plan_draft_pass(const Launch& launch, Schedule& schedule, bool fuses) {
   schedule.clear_runs();
-  for (int index = 0; index < schedule.seat_count; ++index) {
+  for (int index = 0; index < launch.request_count; ++index) {
     Seat& seat = schedule.seats[index];
     seat.wants_lookup = false;
     if (schedule.row_count == kMaxRows || !consults_model(launch.requests[index], schedule, seat, fuses)) continue;

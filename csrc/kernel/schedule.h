@@ -66,10 +66,6 @@ struct Pass : Model {
 struct Schedule {
   Seat seats[kMaxRequests];
   Experience experience;
-  // Copies from the launch, which a GPU would otherwise hold in registers from one step to the next.
-  int seat_count;
-  int max_rows;
-
   int live;                // requests
   int drafting;            // those of them with room for a guess
   int known_rows;          // of the target's next pass, that hold no guess

@@ -20,7 +20,7 @@ MK_INLINE void take_seats(Worker& worker) {
     for (int kind = 0; kind < kLookupKinds; ++kind) seat.chances[kind] = lookup_prior(kind);
   });
   amend(worker, [&](Schedule& schedule) {
-    schedule.live = schedule.seat_count = launch.request_count, schedule.max_rows = launch.max_rows;
+    schedule.live = launch.request_count;
     schedule.experience = *launch.workspace.experience;
     schedule.experience.start_launch();
     for (int role = 0; role < kRoles; ++role) schedule.passes[role] = schedule.rows_to_empty[role] = 0;
@@ -31,7 +31,7 @@ MK_INLINE void take_seats(Worker& worker) {
 MK_INLINE void draft(Worker& worker) {
   constexpr int kMostPasses = 12;  // a model that is far behind catches up over several steps
   for (int passes = 0;; ++passes) {
-    for (int index = 0; index < worker.schedule().seat_count && !worker.failing(); ++index)
+    for (int index = 0; index < worker.launch.request_count && !worker.failing(); ++index)
       if (worker.schedule().seats[index].wants_lookup) look_up(worker, index);
     if (!worker.launch.instances[kDraft].shape.layers || passes == kMostPasses || worker.agreed != kFine) return;
     if constexpr (kMayHaveDraft)
@@ -70,7 +70,7 @@ MK_INLINE void run_requests(Worker& worker) {
   amend(worker, [&](Schedule& schedule) {
     // After a stall, another worker may not have read it yet.
     if (speaks(worker) && !worker.failing()) *worker.launch.workspace.experience = schedule.experience;
-    for (int index = 0; index < schedule.seat_count; ++index)
+    for (int index = 0; index < worker.launch.request_count; ++index)
       if (schedule.seats[index].live) dismiss(worker, index, worker.agreed);
   });
 }

@@ -19,15 +19,15 @@ struct FromRing {
   }
 };
 
-// A slice's columns of a stage's input, in registers. Above 4,096 columns they are fetched a chunk at a time. The
-// experts' down projections hold several sets: one for each of a few experts.
-template <Role kRole, Stage kStage, int kSets = 1>
+// A slice's columns of a stage's input, in registers. Above kMostColumns they are fetched a chunk at a time, which
+// changes no bit. The experts' down projections hold several sets: one for each of a few experts.
+template <Role kRole, Stage kStage, int kSets = 1, int kMostColumns = 4096>
 class Operands {
  public:
   static constexpr u32 kOwnFormats = model_shape(kRole).formats_of(kStage);
   static constexpr int kColumns = model_shape(kRole).columns(kStage);
   static constexpr int kUnits = model_shape(kRole).units(kStage);
-  static constexpr int kChunks = ceil_div(kColumns, 4096);
+  static constexpr int kChunks = ceil_div(kColumns, kMostColumns);
   // Every format's slots must start where a chunk does.
   static constexpr int kChunkUnits =
       kChunks == 1 ? kUnits : round_up(ceil_div(kUnits, kChunks), over_formats<true>(kOwnFormats, slot_units));

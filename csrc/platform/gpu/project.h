@@ -138,7 +138,8 @@ MK_INLINE void project_head_tile(Worker& worker, const Pass<Model<kRole>>& pass,
   if (kHasOutliers && worker.warp() == kWarps - 1)
     OutlierWarp(worker.launch, worker.lane()).multiply_alone(matrix, tile, {box, 0, 1});
 
-  Operands<kRole, kHead> x(worker, box, lane_row == 0);
+  constexpr int kMostColumns = 2048;  // the sampler needs the other registers
+  Operands<kRole, kHead, 1, kMostColumns> x(worker, box, lane_row == 0);
   x.template gather<true>(0);
   hand_in_squares(worker, x.squares());
   const Batch batch({tile, 1}, 0, 1, worker.thread());
