@@ -200,31 +200,36 @@ struct Accumulators {
 
 // The sixth exchange, needed only where a history spans more than one page.
 MK_INLINE void merge_splits(Worker& worker, const auto& pass, int layer) {
-  constexpr int kAtOnce = 8;
+  constexpr int kQuads = Worker::kMergedQuads, kVectors = kQuads + 1, kAtOnce = 8 / kQuads;
   const Shape shape = pass.shape();
-  const int quads = shape.head_width() / 4, workers = worker.launch.workers;
+  const int quads = shape.head_width() / 4, spans = ceil_div(quads, kQuads), workers = worker.launch.workers;
   const int own_heads = (pass.rows * shape.heads - worker.index + workers - 1) / workers;
   if (own_heads <= 0) return;
 
-  worker.each(own_heads * quads, [&](int item) {
-    const Accumulators parts(worker, pass, layer, worker.index + item / quads * workers);
-    const int quad = item % quads;
-    Partial whole;
+  worker.each(own_heads * spans, [&](int item) {
+    const Accumulators parts(worker, pass, layer, worker.index + item / spans * workers);
+    const int first = item % spans * kQuads, count = kQuads == 1 ? 1 : lesser(kQuads, quads - first);
+    Partial wholes[kQuads];
     for (int done = 0; done < parts.count; done += kAtOnce) {
+      // Of each accumulator, the sums and then the peak and the mass.
       const auto address = [&](int i) {
-        return parts.entry(shape, done + i / 2) + (i % 2 ? shape.head_width() : 4 * quad);
+        const int at = i % kVectors < count ? 4 * (first + i % kVectors) : shape.head_width();
+        return parts.entry(shape, done + i / kVectors) + at;
       };
-      Words got[2 * kAtOnce];
+      Words got[kVectors * kAtOnce];
       MK_UNROLL
-      for (int i = 0; i < 2 * kAtOnce; ++i) got[i] = {{done + i / 2 < parts.count ? kEmpty : 0}};
+      for (int i = 0; i < kVectors * kAtOnce; ++i) got[i] = {{done + i / kVectors < parts.count ? kEmpty : 0}};
       worker.watchdog.receive(got, address);
       MK_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Quad scalars = bit_cast<Quad>(got[2 * i + 1]);
-        if (done + i < parts.count) whole.merge({bit_cast<Quad>(got[2 * i]), scalars[0], scalars[1]});
+      for (int i = 0; i < kAtOnce * kQuads; ++i) {
+        const Words* part = got + i / kQuads * kVectors;
+        const Quad scalars = bit_cast<Quad>(part[kQuads]);
+        if (done + i / kQuads < parts.count)
+          wholes[i % kQuads].merge({bit_cast<Quad>(part[i % kQuads]), scalars[0], scalars[1]});
       }
     }
-    if (parts.count) publish_head(worker, pass, layer, parts.row, parts.head, quad, whole);
+    for (int i = 0; parts.count && i < count; ++i)
+      publish_head(worker, pass, layer, parts.row, parts.head, first + i, wholes[i]);
   });
   worker.synchronize();
   for (int own = 0; own < own_heads; ++own) {

@@ -110,11 +110,13 @@ struct ExpertSink : Sink {
     return route.pick(pass.shape(), row, output / pass.shape().outputs(kExpertGateUp));
   }
 
-  MK_INLINE void take(int row, u32 output, Quad y, int pick) const {
+  MK_INLINE void take(int row, u32 output, Quad y, int pick) const { take_all(row, output, {y}, pick); }
+  template <int N>
+  MK_INLINE void take_all(int row, u32 output, const Quad (&y)[N], int pick) const {
     if (pick < 0) return;
     const int words = pass.shape().columns(kExpertDown) / 2;
-    post(pass.boxes.input(row, layer, kExpertDown) + pick * words + output / 4 % words,
-         activations(pass.shape(), y, route.weights[row][pick] * kInputScale));
+    u32* to = pass.boxes.input(row, layer, kExpertDown) + pick * words + output / 4 % words;
+    post_activations(pass.shape(), to, y, route.weights[row][pick] * kInputScale);
   }
 };
 

@@ -89,10 +89,9 @@ MK_INLINE void gate(const auto& crew, const Chore& chore) {
     const int token = item / pieces, output = item % pieces * 16;
     const Eight a = y.at(token, output), b = y.at(token, output + 8);
     // The outputs go gate, gate, up, up. Here the even activations come first.
-    const float gates[8] = {a.even[0], a.even[2], b.even[0], b.even[2], a.odd[0], a.odd[2], b.odd[0], b.odd[2]};
+    float gates[8] = {a.even[0], a.even[2], b.even[0], b.even[2], a.odd[0], a.odd[2], b.odd[0], b.odd[2]};
     float values[8] = {a.even[1], a.even[3], b.even[1], b.even[3], a.odd[1], a.odd[3], b.odd[1], b.odd[3]};
-    MK_SIMD
-    for (int i = 0; i < 8; ++i) values[i] = gated(shape, gates[i], values[i]);
+    activate(shape, gates, values);
     write(static_cast<T*>(chore.out) + u64(item) * 8, bit_cast<Eight>(values));
   });
 }

@@ -2,6 +2,7 @@
 //
 // The platform's project() hands a sink four consecutive outputs of one row at a time. It calls prepare(row, output)
 // before it waits for the input, so that loads are off the critical path, and passes the result on to take().
+// A sink with take_all() can also have several consecutive quads of one tile at once.
 #pragma once
 
 #include "kernel/embedding.h"
@@ -41,8 +42,17 @@ struct FloatSink : Sink {
 };
 
 // The packer orders the outputs gate, gate, up, up.
-MK_INLINE u32 activations(const Shape& shape, Quad y, float scale) {
-  return to_bf16(gated(shape, y[0], y[2]) * scale, gated(shape, y[1], y[3]) * scale);
+template <int N>
+MK_INLINE void post_activations(const Shape& shape, u32* to, const Quad (&y)[N], float scale) {
+  float gates[2 * N], values[2 * N];
+  u32 words[N];
+  MK_UNROLL
+  for (int i = 0; i < 2 * N; ++i) gates[i] = y[i % N][i / N], values[i] = y[i % N][2 + i / N];
+  activate(shape, gates, values);
+  MK_SIMD
+  for (int i = 0; i < N; ++i) words[i] = to_bf16(values[i] * scale, values[N + i] * scale);
+  MK_UNROLL
+  for (int i = 0; i < N; ++i) post(to + i, words[i]);
 }
 
 template <class Model>
@@ -50,8 +60,10 @@ struct GatedSink : Sink {
   const Pass<Model>& pass;
   int layer;
 
-  MK_INLINE void take(int row, int output, Quad y, int) const {
-    post(pass.boxes.input(row, layer, kDown) + output / 4, activations(pass.shape(), y, kInputScale));
+  MK_INLINE void take(int row, int output, Quad y, int) const { take_all(row, output, {y}, 0); }
+  template <int N>
+  MK_INLINE void take_all(int row, int output, const Quad (&y)[N], int) const {
+    post_activations(pass.shape(), pass.boxes.input(row, layer, kDown) + output / 4, y, kInputScale);
   }
 };
 

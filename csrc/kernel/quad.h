@@ -56,12 +56,25 @@ MK_INLINE Quad times_sigmoid(Quad x, Quad logits) {
 }
 MK_INLINE Quad silu(Quad x) { return times_sigmoid(x, x); }
 
-// The feed-forward's activation. The clamps are comparisons, which let a NaN through.
-MK_INLINE float gated(const Shape& shape, float gate, float up) {
-  if (const float limit = shape.gate_limit)
-    gate = gate > limit ? limit : gate, up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
-  return times_sigmoid(gate, gate * (shape.gelu ? madd(gate * gate, 0.0713548163f, 1.5957691216f) : shape.gate_slope)) *
-         up;
+// Turns `ups` into the feed-forward's activations. The clamps are comparisons, which let a NaN through. The branches
+// are outside the loops, so that those vectorise.
+template <int N>
+MK_INLINE void activate(const Shape& shape, float (&gates)[N], float (&ups)[N]) {
+  if (const float limit = shape.gate_limit) {
+    MK_SIMD
+    for (int i = 0; i < N; ++i) {
+      gates[i] = gates[i] > limit ? limit : gates[i];
+      ups[i] = (ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i]) + 1;
+    }
+  }
+  const auto with_slope = [&](auto slope) MK_LAMBDA {
+    MK_SIMD
+    for (int i = 0; i < N; ++i) ups[i] *= times_sigmoid(gates[i], gates[i] * slope(gates[i]));
+  };
+  if (shape.gelu)
+    with_slope([](float gate) { return madd(gate * gate, 0.0713548163f, 1.5957691216f); });
+  else
+    with_slope([slope = shape.gate_slope](float) { return slope; });
 }
 
 // An integer that orders as the float does, and back.

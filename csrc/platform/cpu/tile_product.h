@@ -10,7 +10,7 @@
 namespace mk {
 inline namespace MK_TARGET {
 
-constexpr int kPrefetchBytes = 3072;
+constexpr int kPrefetchBytes = kVectorBytes == 64 ? 8192 : 3072;  // as tuned on Zen 5, and on Zen 3
 
 // A product's input: [unit][row][column of the unit].
 struct Inputs {

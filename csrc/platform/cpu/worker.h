@@ -35,6 +35,14 @@ MK_INLINE void deliver(const Sink& sink, int row, int tile, Value value) {
   if constexpr (Sink::kSumsTiles) sink.take_tile(row, tile, sum);
 }
 
+template <class Sink, class Value>
+  requires requires { &Sink::template take_all<1>; }
+MK_INLINE void deliver(const Sink& sink, int row, int tile, Value value) {
+  const int first = tile * kTileOutputs;
+  const Quad y[] = {value(first), value(first + 4), value(first + 8), value(first + 12)};
+  sink.take_all(row, first, y, sink.prepare(row, first));
+}
+
 // For a profile: the time that a product takes over a tile that is in the cache.
 struct CachedCost {
   TileProduct product;
@@ -45,6 +53,7 @@ struct CachedCost {
 class Worker : public WorkerBase {
  public:
   static constexpr int kMatrixRows = 4;
+  static constexpr int kMergedQuads = 8;  // of a head, which share the work of weighing its accumulators
 
   MK_INLINE Worker(const Launch& launch, int index, float* scratch)
       : WorkerBase(launch, index),

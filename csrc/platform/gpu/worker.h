@@ -55,6 +55,7 @@ struct Model : ModelBase {
 class Worker : public WorkerBase {
  public:
   static constexpr int kMatrixRows = kSquadMatrixRows;
+  static constexpr int kMergedQuads = 1;
 
   RingReader ring;
   OutlierReader outliers;
