@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 MASKED_QUERIES = 512  # at a time, which bounds the mask
+REVERSED_QUERIES = 1024  # at a time: with fewer, the CPU's kernel takes smaller blocks
 GPU_LENGTH_STEP = 512
 
 
@@ -32,6 +33,9 @@ def attend(
         mixed = scaled_dot_product_attention(
             q, k, v, _lower_right(len(queries), len(keys)), scale=scale, enable_gqa=True
         )
+    elif unwindowed:
+        firsts = range(0, len(queries), REVERSED_QUERIES)
+        mixed = torch.cat([_reversed(q, k, v, first, scale) for first in firsts], 2)
     else:
         firsts = range(0, len(queries), MASKED_QUERIES)
         mixed = torch.cat([_masked(q, k, v, first, scale, window, sinks is not None) for first in firsts], 2)
@@ -60,18 +64,26 @@ def _lower_right(queries: int, keys: int) -> torch.Tensor:
     return bias
 
 
+def _reversed(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first: int, scale: float) -> torch.Tensor:
+    """With the last query first, the mask's rows are overlapping views of one line, which stays in the CPU's cache."""
+    part = q[:, :, first : first + REVERSED_QUERIES].flip(2)
+    end = k.shape[2] - q.shape[2] + first + part.shape[2]
+    mask = pad(q.new_zeros(end), (0, part.shape[2] - 1), value=-torch.inf).unfold(0, end, 1)
+    return scaled_dot_product_attention(part, k[:, :, :end], v[:, :, :end], mask, scale=scale, enable_gqa=True).flip(2)
+
+
 def _masked(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, first: int, scale: float, window: int, sink: bool
 ) -> torch.Tensor:
     part = q[:, :, first : first + MASKED_QUERIES]
     start = k.shape[2] - q.shape[2] + first
-    begin, end = max(start + 1 - window, 0) if window else 0, start + part.shape[2]
+    begin, end = max(start + 1 - window, 0), start + part.shape[2]
     positions = torch.arange(begin - (sink and begin > 0), end, device=q.device)
     age = torch.arange(start, end, device=q.device)[:, None] - positions
-    visible = (age >= 0) & (age < (window or end))
+    visible = (age >= 0) & (age < window)
     if sink:
         positions[0], visible[:, 0] = 0, True
-    # The kernels that take a mask take no grouped heads. They get copies: CUDA's misreads a broadcast head.
+    # A GPU's kernels that take a mask take no grouped heads. They get copies: CUDA's misreads a broadcast head.
     k, v = (
         tensor[:, :, positions if sink else slice(begin, end)].repeat_interleave(q.shape[1] // k.shape[1], 1)
         for tensor in (k, v)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import CASES, error_ratio, random_ids, reference
 from helpers import limit_prefill
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from monokernel._core import Role
@@ -87,6 +87,7 @@ def test_the_fp8_cache(backend, load_on, case_folder, case):
 
 
 @given(st.integers(1, 700), st.integers(0, 40), st.sampled_from([0, 1, 7, 600]))
+@example(1100, 3, 0)
 def test_attention_of_any_extent(queries, past, window):
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(n, heads, 8, generator=generator) for n, heads in [(queries, 4), *[(past + queries, 2)] * 2])
