@@ -49,10 +49,13 @@ def _draw_panel(panel: Element, name: str, spans: list[Span], row: float, worker
             outlines[part].append(f"M{x:.2f} {y:.1f}h{width:.2f}v{row - (row > 4):.1f}h{-width:.2f}z")
     for part, rectangles in outlines.items():
         SubElement(panel, "path", d="".join(rectangles), fill=COLOURS[part])
-    for (activity, _), own_spans in stages.items():
-        longest = max(own_spans, key=lambda span: span.parts[1] + span.parts[2])
-        if (longest.end - longest.start) * scale > LETTER_WIDTH * len(activity):
-            _text(panel, f"|{activity}", (longest.start - origin) * scale - 2, top + workers * row + 12)
+    longest = [max(own, key=lambda span: span.parts[1] + span.parts[2]) for own in stages.values()]
+    labelled_to = 0.0
+    for span in sorted(longest, key=lambda span: span.start):
+        x, width = (span.start - origin) * scale, LETTER_WIDTH * len(span.activity)
+        if x >= labelled_to and (span.end - span.start) * scale > width:
+            _text(panel, f"|{span.activity}", x - 2, top + workers * row + 12)
+            labelled_to = x + width
 
 
 def _text(parent: Element, text: str, x: float, y: float) -> Element:
